@@ -480,14 +480,14 @@ def load_checkpoint(run: Run, state: State) -> tuple[int, dict[str, float]]:
     return iteration, seconds
 
 
-def check_sizes(args: Args, runs: int, gpu_bytes: int | None) -> None:
+def check_sizes(args: Args, runs: int, gpu_memory: int) -> None:
     """Stop unless the sizes suit each other, and `runs` such runs fit in the GPU or, with none, in the RAM."""
     one_rollout = f"one rollout, --num-envs × --num-steps = {args.batch_size}"
     if args.batch_size % args.minibatch_size:
         sys.exit(f"--minibatch-size {args.minibatch_size} does not divide {one_rollout}")
     if args.total_timesteps < args.batch_size:
         sys.exit(f"--total-timesteps {args.total_timesteps} is less than {one_rollout}")
-    need, have = runs * args.memory_bytes, gpu_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    need, have = runs * args.memory_bytes, gpu_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if need > have:
         lower = "--num-seeds or the number of --m values" if runs > 1 else "--num-envs, --num-steps or --minibatch-size"
         sys.exit(f"This needs about {need / 1e9:.1f} GB, and the device has {have / 1e9:.1f} GB. Lower {lower}.")
@@ -528,7 +528,7 @@ def train(run: Run, agent: Agent, args: Args, device: torch.device) -> None:
                 save_checkpoint(run, state, iteration, seconds)
                 saved = time.perf_counter()
     run.write("weights.pt", serialize({name: x.cpu() for name, x in agent.state_dict().items()}))
-    run.finish(total, scores, capped, seconds)
+    run.finish(total, scores, capped, seconds | {"peak_gpu_bytes": torch.cuda.max_memory_reserved()})
 
 
 def main(args: Args) -> None:
@@ -536,7 +536,7 @@ def main(args: Args) -> None:
         sys.exit(f"--env-id {args.env_id!r} is not an envpool Atari game, such as Alien-v5 or MsPacman-v5")
     cuda = torch.cuda.is_available()
     device = torch.device("cuda" if cuda else "cpu")
-    check_sizes(args, 1, torch.cuda.mem_get_info()[1] if cuda else None)
+    check_sizes(args, 1, torch.cuda.mem_get_info()[1] if cuda else 0)
     run = Run(asdict(args), torch.cuda.get_device_name() if cuda else "cpu")
 
     torch.manual_seed(args.seed)

@@ -143,7 +143,21 @@ class State(NamedTuple):
 def windows(x: Array, size: int) -> Array:
     """Each size × size window as a vector. A Dense layer on these is a convolution, and much faster than nn.Conv."""
     out = x.shape[1] - size + 1
-    return jnp.concatenate([x[:, i : i + out, j : j + out] for i in range(size) for j in range(size)], -1)
+    rows = jnp.concatenate([x[:, :, j : j + out] for j in range(size)], -1)
+    return jnp.concatenate([rows[:, i : i + out] for i in range(size)], -1)
+
+
+class LayerNorm(nn.Module):
+    """nn.LayerNorm in matrix products. On a CPU, XLA is slow to sum narrow rows and the gradients of a broadcast."""
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        width = x.shape[-1]
+        mean = jnp.full((width, width), 1 / width)
+        x = x - x @ mean
+        x = x * jax.lax.rsqrt(x**2 @ mean + 1e-6)
+        scale, bias = self.param("scale", nn.initializers.ones, width), self.param("bias", nn.initializers.zeros, width)
+        return x @ jnp.diag(scale) + bias
 
 
 class Network(nn.Module):
@@ -154,9 +168,9 @@ class Network(nn.Module):
     @nn.compact
     def __call__(self, obs: Array) -> Array:
         dense = partial(nn.Dense, kernel_init=nn.initializers.he_normal())
-        x = dense(16)(windows(obs, 3).reshape(len(obs) * 64, -1) / 255)  # binary, yet scaled as in the published PQN
-        x = nn.relu(nn.LayerNorm()(x)).reshape(len(obs), -1)
-        x = nn.relu(nn.LayerNorm()(dense(128)(x)))
+        x = dense(16)(windows(obs / 255, 3).reshape(len(obs) * 64, -1))  # binary, yet scaled as in the published PQN
+        x = nn.relu(LayerNorm()(x)).reshape(len(obs), -1)
+        x = nn.relu(LayerNorm()(dense(128)(x)))
         return nn.Dense(self.num_actions)(x)
 
 
@@ -425,14 +439,14 @@ def restore(fresh: Any, checkpoints: list[dict[str, Any]]) -> Any:
     return jax.tree.map_with_path(stack, fresh)
 
 
-def check_sizes(args: Args, runs: int, gpu_bytes: int | None) -> None:
+def check_sizes(args: Args, runs: int, gpu_memory: int) -> None:
     """Stop unless the sizes suit each other, and `runs` such runs fit in the GPU or, with none, in the RAM."""
     one_rollout = f"one rollout, --num-envs × --num-steps = {args.batch_size}"
     if args.batch_size % args.minibatch_size:
         sys.exit(f"--minibatch-size {args.minibatch_size} does not divide {one_rollout}")
     if args.total_timesteps < args.batch_size:
         sys.exit(f"--total-timesteps {args.total_timesteps} is less than {one_rollout}")
-    need, have = runs * args.memory_bytes, gpu_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    need, have = runs * args.memory_bytes, gpu_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if need > have:
         lower = "--num-seeds or the number of --m values" if runs > 1 else "--num-envs, --num-steps or --minibatch-size"
         sys.exit(f"This needs about {need / 1e9:.1f} GB, and the device has {have / 1e9:.1f} GB. Lower {lower}.")
@@ -448,6 +462,10 @@ def evaluation_due(iterations: int, args: Args) -> bool:
 def over_runs(fn: Callable, args: Args) -> Any:
     """`fn`, compiled for a batch of runs. `update` may overwrite the state that it is given."""
     return jax.jit(jax.vmap(partial(fn, args=args)), donate_argnums=(0,) if fn is update else ())
+
+
+def gpu_bytes(kind: str) -> int:
+    return (jax.devices()[0].memory_stats() or {}).get(kind, 0)
 
 
 def one_run(tree: Any, i: int) -> Any:
@@ -474,6 +492,7 @@ def train(runs: list[Run], checkpoints: list[dict[str, Any]], args: Args, bar: t
         if evaluation_due(iteration, args):
             scores, capped, evaluation = over_runs(evaluate, args)(state)
             metrics |= evaluation
+        metrics = jax.device_get(metrics)
         for i, run in list(live.items()):
             row = {name: float(x) for name, x in one_run(metrics, i).items()}
             if not all(math.isfinite(x) for name, x in row.items() if name.startswith("losses/")):
@@ -485,7 +504,8 @@ def train(runs: list[Run], checkpoints: list[dict[str, Any]], args: Args, bar: t
                 bar.set_postfix_str(f"return {row['charts/episodic_return']:.2f}", refresh=False)
             if iteration == args.num_iterations:
                 run.write("weights.msgpack", msgpack_serialize(one_run(state.params, i)))
-                run.finish(steps, scores[i].tolist(), int(capped[i]), seconds | {"runs_together": len(runs)})
+                cost = seconds | {"runs_together": len(runs), "peak_gpu_bytes": gpu_bytes("peak_bytes_in_use")}
+                run.finish(steps, scores[i].tolist(), int(capped[i]), cost)
         if not live:
             return
         if iteration < args.num_iterations and time.perf_counter() - saved >= args.checkpoint_every:
@@ -527,9 +547,9 @@ def main(args: Args) -> None:
     os.environ.setdefault("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")  # starts ffmpeg without a fork, unsafe beside JAX
     default_cache = str(Path.home() / ".cache/reppo")
     jax.config.update("jax_compilation_cache_dir", os.environ.get("JAX_COMPILATION_CACHE_DIR", default_cache))
-    device, seeds = jax.devices()[0], range(args.seed, args.seed + args.num_seeds)
-    check_sizes(args, len(variants(args)) * len(seeds), (device.memory_stats() or {}).get("bytes_limit"))
-    runs = [Run(flags | {"seed": seed}, device.device_kind) for flags in variants(args) for seed in seeds]
+    device, seeds = jax.devices()[0].device_kind, range(args.seed, args.seed + args.num_seeds)
+    check_sizes(args, len(variants(args)) * len(seeds), gpu_bytes("bytes_limit"))
+    runs = [Run(flags | {"seed": seed}, device) for flags in variants(args) for seed in seeds]
     if unfinished := [run for run in runs if not run.finished]:
         train_all(unfinished, args)
     for run in runs:

@@ -1,0 +1,691 @@
+"""RePPO on Craftax: PPO whose policy maximises the best of m retries, and so explores with no bonus.
+
+Algorithm 1 of Nishimori et al., "Emergence of Exploration in Policy Gradient Reinforcement Learning via Retrying"
+(arXiv 2606.00151), with Table 8 as the defaults. Equation numbers are the paper's. Everything down to `evaluate` is
+written for one run; `train` maps it over seeds and values of m.
+
+    python reppo_craftax_jax.py --m 1.2 --num-seeds 5
+    python reppo_craftax_jax.py --env-id Craftax-Classic-Symbolic-v1 --algo ppo_v --ent-coef 0.01
+
+Shapes: T steps of a rollout, E environments, B samples, K actions, N reference returns, D inputs, A achievements.
+"""
+
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["craftax>=1.6.1", "flax", "imageio[ffmpeg]", "jax>=0.10", "numpy", "optax", "tqdm", "tyro", "wandb"]
+# ///
+
+import fcntl
+import hashlib
+import json
+import math
+import os
+import re
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from functools import cache, partial
+from importlib import import_module
+from importlib.metadata import version
+from itertools import zip_longest
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+from unittest import mock
+
+import flax.linen as nn
+import imageio.v2 as imageio
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import tyro
+from craftax.craftax_env import make_craftax_env_from_name
+from flax.serialization import msgpack_restore, msgpack_serialize
+from jax import Array
+from tqdm import tqdm
+
+LIBRARIES = ("jax", "flax", "optax", "craftax")
+
+
+class Game(NamedTuple):
+    package: str
+    binary: int  # an observation starts with this many values that are exactly 0 or 1
+    max_return: int
+    world_bytes: int
+
+
+GAMES = {
+    "Craftax-Symbolic-v1": Game("craftax.craftax", 8217, 226, 273_000),
+    "Craftax-Classic-Symbolic-v1": Game("craftax.craftax_classic", 1323, 22, 22_000),
+}
+
+
+def number(kind: type, wanted: str, allowed: Callable[[float], bool]) -> Any:
+    """A numeric flag that accepts 1e7, and refuses NaN and values out of range."""
+
+    def parse(words: list[str]) -> Any:
+        value = float(words[0])
+        if not (math.isfinite(value) and allowed(value) and kind(value) == value):
+            raise ValueError(f"expected {wanted}, got {words[0]}")
+        return kind(value)
+
+    return tyro.constructors.PrimitiveConstructorSpec(1, kind.__name__.upper(), parse, allowed, lambda x: [str(x)])
+
+
+Count = Annotated[int, number(int, "a whole number from 1 to 1e12", lambda x: 1 <= x <= 1e12)]
+Whole = Annotated[int, number(int, "a whole number from 0 to 2e9", lambda x: 0 <= x <= 2e9)]
+Positive = Annotated[float, number(float, "a number above 0", lambda x: x > 0)]
+NonNegative = Annotated[float, number(float, "a number of at least 0", lambda x: x >= 0)]
+Fraction = Annotated[float, number(float, "a number from 0 to 1", lambda x: 0 <= x <= 1)]
+
+
+@dataclass(frozen=True)
+class Args:
+    """Train RePPO, PPO-Q or PPO-V on Craftax. The same command again resumes the runs."""
+
+    env_id: Literal["Craftax-Symbolic-v1", "Craftax-Classic-Symbolic-v1"] = "Craftax-Symbolic-v1"  # the game
+    algo: Literal["reppo", "ppo_q", "ppo_v"] = "reppo"  # RePPO, or PPO with a Q or a V critic
+    m: tuple[Positive, ...] = (1.2,)  # RePPO's retries, one run for each value: the larger, the longer it explores
+    use_baseline: bool = True  # subtract RePPO's baseline; Figure 7 turns it off
+    replace_q: bool = True  # use RePPO's Q-replacement; Figure 7 turns it off
+    seed: Whole = 1  # the first seed
+    num_seeds: Count = 1  # consecutive seeds to train together
+    total_timesteps: Count = 1_000_000_000  # steps of each run, rounded down to whole rollouts
+
+    learning_rate: Positive = 2e-4  # the optimiser's step size
+    anneal_lr: bool = True  # lower the learning rate linearly to 0
+    num_envs: Count = 1024  # episodes played in parallel in each run
+    num_steps: Count = 64  # steps of each environment in a rollout
+    minibatch_size: Count = 8192  # samples in a gradient step
+    update_epochs: Count = 4  # passes over each rollout
+    gamma: Fraction = 0.99  # discount
+    gae_lambda: Fraction = 0.8  # λ of the λ-return
+    clip_coef: Positive = 0.2  # PPO's clipping range
+    clip_vloss: bool = True  # clip the critic's change too
+    norm_adv: bool = True  # normalise advantages in each minibatch
+    ent_coef: NonNegative = 0.0  # entropy bonus; the paper's "+Ent" is 0.01
+    vf_coef: NonNegative = 0.5  # weight of the critic's loss
+    max_grad_norm: Positive = 1.0  # gradients are clipped to this norm
+
+    eval_every: Whole = 0  # steps between evaluations; 0 = only at the end
+    eval_episodes: Count = 100  # episodes in an evaluation, which samples from the policy
+    eval_max_steps: Count = 100_000  # steps after which an evaluation episode is cut off
+
+    output_dir: str = "runs"  # each run's folder is made below this one
+    checkpoint_every: NonNegative = 600.0  # seconds between checkpoints
+    track: bool = False  # mirror the metrics to wandb
+    wandb_project_name: str = "reppo"  # project for --track
+    wandb_entity: str | None = None  # team or user for --track
+    capture_video: bool = False  # record one episode of each trained policy
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.num_steps
+
+    @property
+    def num_iterations(self) -> int:
+        return self.total_timesteps // self.batch_size
+
+    @property
+    def num_worlds(self) -> int:
+        """Fresh worlds for each rollout: enough while episodes average 64 steps. A random policy's last about 200."""
+        return self.num_envs * math.ceil(self.num_steps / 64)
+
+    @property
+    def memory_bytes(self) -> float:
+        """Roughly, for one run: the worlds, the rollout, the activations, and the parameters with Adam's copies."""
+        game = GAMES[self.env_id]
+        worlds = game.world_bytes * (4 * self.num_envs + 2 * self.num_worlds + 4 * self.eval_episodes)
+        return worlds + 2e3 * self.batch_size + (game.binary + 8e3) * (4 * self.minibatch_size + 3e4)
+
+
+class Obs(NamedTuple):
+    """An observation without loss, in about a twentieth of its bytes."""
+
+    bits: Array
+    reals: Array
+
+
+class Games(NamedTuple):
+    """E episodes in progress."""
+
+    env: Any
+    score: Array
+    length: Array
+
+
+class Transition(NamedTuple):
+    obs: Any
+    action: Array
+    log_probs: Array  # of all K actions
+    q: Array  # of all K actions
+    reward: Array
+    done: Array  # the action ended the episode
+
+
+class State(NamedTuple):
+    params: Any
+    opt_state: Any
+    games: Games
+    key: Array
+    m: Array | None
+
+
+def fast_dtype() -> Any:
+    """For the widest layers only. Parameters, outputs and the method itself stay in float32."""
+    return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+
+
+def pack(obs: Array, args: Args) -> Obs:
+    binary = GAMES[args.env_id].binary
+    return Obs(jnp.packbits(obs[:, :binary] > 0, -1), obs[:, binary:])
+
+
+def unpack(obs: Obs) -> Array:
+    """The environment's observation (B, D)."""
+    binary = next(game.binary for game in GAMES.values() if math.ceil(game.binary / 8) == obs.bits.shape[-1])
+    return jnp.concatenate([jnp.unpackbits(obs.bits, -1, binary), obs.reals], -1, obs.reals.dtype)
+
+
+def towers(obs: Obs, *outputs: tuple[int, float]) -> list[Array]:
+    """An MLP of 3 × 512 for each (size, gain) of an output. Their first layers share a product but no weight."""
+    hidden = nn.initializers.orthogonal(math.sqrt(2))
+
+    def side_by_side(key: Array, shape: Any, dtype: Any) -> Array:
+        return jnp.hstack([hidden(key, (shape[0], 512), dtype) for key in jax.random.split(key, len(outputs))])
+
+    first = nn.tanh(nn.Dense(512 * len(outputs), kernel_init=side_by_side, dtype=fast_dtype())(unpack(obs)))
+    results = []
+    for x, (size, gain) in zip(jnp.split(first, len(outputs), -1), outputs, strict=True):
+        for _ in range(2):
+            x = nn.tanh(nn.Dense(512, kernel_init=hidden, dtype=fast_dtype())(x))
+        results.append(nn.Dense(size, kernel_init=nn.initializers.orthogonal(gain))(x))
+    return results
+
+
+class Network(nn.Module):
+    """Observations -> logits (B, K) and Q-values (B, K)."""
+
+    num_actions: int
+    v_critic: bool = False  # V is a Q that is the same for every action
+
+    @nn.compact
+    def __call__(self, obs: Obs) -> tuple[Array, Array]:
+        logits, q = towers(obs, (self.num_actions, 0.01), (1, 1.0) if self.v_critic else (self.num_actions, 0.01))
+        return logits, jnp.broadcast_to(q, logits.shape)
+
+
+def expected_improvement(returns: Array, q: Array, probs: Array, m: Any) -> Array:
+    """EI_m(R) = E[(R − best q of m − 1 draws from π)₊] = Σ_i w_i (R − q_i)₊, Eq. 10. (B,N), (B,K), (B,K) -> (B,N)
+
+    w_i is the chance that action i is the best of those draws: none lies above it, less all lie below it.
+    """
+    index = jnp.arange(q.shape[-1])
+    mine, other = q[:, :, None], q[:, None, :]
+    below = (other < mine) | ((other == mine) & (index < index[:, None]))
+    tail = (below * probs[:, None, :]).sum(-1)  # summed directly: 1 − cumsum cancels in float32, and m < 1 magnifies it
+    rank = below.sum(-1)
+    none_above = jnp.where(rank == len(index) - 1, 1.0, jnp.clip(tail + probs, 1e-8, 1) ** (m - 1))
+    all_below = jnp.where(rank == 0, 0.0, jnp.clip(tail, 1e-8, 1) ** (m - 1))
+    return ((none_above - all_below)[:, None, :] * jnp.maximum(returns[:, :, None] - other, 0)).sum(-1)
+
+
+def remax_advantage(
+    returns: Array, q: Array, probs: Array, action: Array, m: Any, use_baseline: bool = True, replace_q: bool = True
+) -> Array:
+    """A₊ = EI_m(R) − Σ_a π_a EI_m(q_a), Section 4.3. (B,), (B,K), (B,K), (B,) -> (B,)"""
+    replaced = (jnp.arange(q.shape[-1]) == action[:, None]) & replace_q
+    rivals = jnp.where(replaced, returns[:, None], q)  # Q-replacement: an action cannot improve on itself
+    improvement = expected_improvement(jnp.concatenate([returns[:, None], q], 1), rivals, probs, m)
+    return improvement[:, 0] - use_baseline * (probs * improvement[:, 1:]).sum(-1)
+
+
+def lambda_returns(reward: Array, done: Array, value: Array, args: Args) -> Array:
+    """λ-returns (T, E) from rewards and ends (T, E) and values (T + 1, E)."""
+
+    def step(later: Array, now: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        reward, done, next_value = now
+        returns = reward + args.gamma * ~done * ((1 - args.gae_lambda) * next_value + args.gae_lambda * later)
+        return returns, returns
+
+    return jax.lax.scan(step, value[-1], (reward, done, value[1:]), reverse=True)[1]
+
+
+def targets(data: Transition, last: tuple[Array, Array], m: Array | None, args: Args) -> tuple[Array, Array]:
+    """Line 3 of Algorithm 1: returns and advantages (T, E), once per rollout. `last` is the next logits and Q."""
+    probs = jnp.exp(data.log_probs)
+    value = jnp.concatenate([(probs * data.q).sum(-1), (nn.softmax(last[0]) * last[1]).sum(-1)[None]])
+    returns = lambda_returns(data.reward, data.done, value, args)
+    if args.algo != "reppo":
+        return returns, returns - value[:-1]
+    advantage = partial(remax_advantage, m=m, use_baseline=args.use_baseline, replace_q=args.replace_q)
+    return returns, jax.vmap(advantage)(returns, data.q, probs, data.action)
+
+
+def pick(values: Array, action: Array) -> Array:
+    """values[i, action[i]], as a product: the gradient of a gather is a slow scatter."""
+    return (values * jax.nn.one_hot(action, values.shape[-1])).sum(-1)
+
+
+def ppo_loss(
+    logits: Array, value: Array, old_value: Array, data: Transition, returns: Array, advantage: Array, args: Args
+) -> tuple[Array, dict[str, Array]]:
+    """PPO's clipped losses (Eqs. 11 and 12), summed over the critics: the total, and the parts to log."""
+    if args.norm_adv:
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+    log_probs = nn.log_softmax(logits)
+    log_ratio = pick(log_probs - data.log_probs, data.action)
+    ratio = jnp.exp(log_ratio)
+    policy_loss = -jnp.minimum(ratio * advantage, ratio.clip(1 - args.clip_coef, 1 + args.clip_coef) * advantage).mean()
+
+    error = (value - returns) ** 2
+    if args.clip_vloss:
+        clipped = old_value + (value - old_value).clip(-args.clip_coef, args.clip_coef)
+        error = jnp.maximum(error, (clipped - returns) ** 2)
+    value_loss = error.mean(0).sum() / 2
+
+    entropy = -(jnp.exp(log_probs) * log_probs).sum(-1).mean()
+    parts = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+    parts["approx_kl"] = (ratio - 1 - log_ratio).mean()
+    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, parts
+
+
+def loss_fn(params: Any, batch: tuple[Transition, Array, Array], args: Args) -> tuple[Array, dict[str, Array]]:
+    data, returns, advantage = batch
+    logits, q = make_network(args).apply(params, data.obs)
+    return ppo_loss(logits, pick(q, data.action), pick(data.q, data.action), data, returns, advantage, args)
+
+
+@cache
+def make_env(env_id: str) -> Any:
+    with jax.ensure_compile_time_eval():  # craftax makes arrays on import, which must not happen inside a trace
+        return make_craftax_env_from_name(env_id, auto_reset=False)
+
+
+def make_network(args: Args) -> Any:
+    return Network(make_env(args.env_id).num_actions, args.algo == "ppo_v")
+
+
+def learning_rate(args: Args) -> Callable[[Any], Any]:
+    """The rate after so many gradient steps. It changes between rollouts."""
+    per_rollout = args.update_epochs * args.batch_size // args.minibatch_size
+    return lambda count: args.learning_rate * (1 - args.anneal_lr * (count // per_rollout) / float(args.num_iterations))
+
+
+def make_optimizer(rate: Any, args: Args) -> optax.GradientTransformation:
+    return optax.flatten(optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.adam(rate, eps=1e-5)))
+
+
+def new_games(key: Array, count: int, args: Args) -> Games:
+    worlds = jax.vmap(make_env(args.env_id).reset)(jax.random.split(key, count))[1]
+    return Games(worlds, jnp.zeros(count), jnp.zeros(count))
+
+
+def observe(games: Games, args: Args) -> Obs:
+    return pack(jax.vmap(make_env(args.env_id).get_obs)(games.env), args)
+
+
+def step_games(games: Games, action: Array, key: Array, args: Args) -> tuple[Games, Array, Array]:
+    """Returns the games, reward and done. Nothing restarts: an ended episode keeps stepping."""
+    keys = jax.random.split(key, len(action))
+    _, env, reward, done, _ = jax.vmap(make_env(args.env_id).step)(keys, games.env, action)
+    return Games(env, games.score + reward, games.length + 1), reward, done
+
+
+def restart(games: Games, done: Array, fresh: Games, used: Array) -> tuple[Games, Array]:
+    """Give each ended episode the next unused world of `fresh`, starting over if none is left. Counts those used."""
+    index = (used + done.cumsum() - 1) % len(fresh.score)
+    return jax.tree.map(lambda old, new: jax.vmap(jnp.where)(done, new[index], old), games, fresh), used + done.sum()
+
+
+def outcomes(games: Games, mask: Array) -> Array:
+    """Each game's score, length and achievements (E, 2 + A), or zeros where `mask` is false."""
+    return jnp.column_stack([games.score, games.length, games.env.achievements]) * mask[:, None]
+
+
+def describe(outcome: Array, group: str, episodic: str, args: Args) -> dict[str, Array]:
+    """A mean of `outcomes` as metrics. Achievements are in percent of episodes."""
+    game = GAMES[args.env_id]
+    metrics = {f"{group}/{episodic}return": outcome[0], f"{group}/{episodic}length": outcome[1]}
+    metrics[f"{group}/percent_of_max"] = 100 * outcome[0] / game.max_return
+    names = import_module(f"{game.package}.constants").Achievement
+    return metrics | {f"{group}_achievements/{x.name.lower()}": 100 * outcome[2 + x.value] for x in names}
+
+
+def init(seed: Array, m: Array | None, args: Args) -> State:
+    key, games_key, network_key = jax.random.split(jax.random.PRNGKey(seed), 3)
+    games = new_games(games_key, args.num_envs, args)
+    params = make_network(args).init(network_key, observe(games, args))
+    return State(params, make_optimizer(learning_rate(args), args).init(params), games, key, m)
+
+
+def rollout(params: Any, games: Games, key: Array, args: Args) -> tuple[Games, Transition, Any, dict[str, Array]]:
+    """Play T steps. Returns the games, the steps, the next observation, and means over the episodes that ended."""
+    key, worlds_key = jax.random.split(key)
+    fresh = new_games(worlds_key, args.num_worlds, args)  # all at once, which is far cheaper than a few a step
+
+    def step(carry: tuple[Games, Array], keys: Array) -> tuple[Any, Any]:
+        games, used = carry
+        obs = observe(games, args)
+        logits, q = make_network(args).apply(params, obs)
+        action = jax.random.categorical(keys[0], logits)
+        games, reward, done = step_games(games, action, keys[1], args)
+        transition = Transition(obs, action, nn.log_softmax(logits), q, reward, done)
+        return restart(games, done, fresh, used), (transition, outcomes(games, done).sum(0))
+
+    (games, used), (data, ended) = jax.lax.scan(step, (games, jnp.int32(0)), jax.random.split(key, (args.num_steps, 2)))
+    metrics = describe(ended.sum(0) / used, "charts", "episodic_", args)
+    return games, data, observe(games, args), metrics | {"charts/worlds_reused": jnp.maximum(used - args.num_worlds, 0)}
+
+
+def descend(
+    loss: Callable, optimizer: Any, params: Any, opt_state: Any, batch: Any, keys: Array, args: Args
+) -> tuple[Any, Any, dict[str, Array]]:
+    """One shuffled pass of minibatch steps over `batch` (T, E, ...) for each key. Also returns the mean losses."""
+    batch = jax.tree.map(lambda x: x.reshape(args.batch_size, *x.shape[2:]), batch)
+    order = jax.vmap(lambda key: jax.random.permutation(key, args.batch_size))(keys)
+
+    def step(learner: tuple[Any, Any], index: Array) -> tuple[Any, Any]:
+        params, opt_state = learner
+        grads, parts = jax.grad(loss, has_aux=True)(params, jax.tree.map(lambda x: x[index], batch), args)
+        updates, opt_state = optimizer.update(grads, opt_state)
+        return (optax.apply_updates(params, updates), opt_state), parts
+
+    (params, opt_state), parts = jax.lax.scan(step, (params, opt_state), order.reshape(-1, args.minibatch_size))
+    return params, opt_state, {f"losses/{name}": x.mean() for name, x in parts.items()}
+
+
+def update(state: State, args: Args) -> tuple[State, dict[str, Array]]:
+    """One iteration of Algorithm 1, and its metrics."""
+    keys = jax.random.split(state.key, 2 + args.update_epochs)
+    games, data, next_obs, metrics = rollout(state.params, state.games, keys[1], args)
+    returns, advantage = targets(data, make_network(args).apply(state.params, next_obs), state.m, args)
+    optimizer, batch = make_optimizer(learning_rate(args), args), (data, returns, advantage)
+    params, opt_state, losses = descend(loss_fn, optimizer, state.params, state.opt_state, batch, keys[2:], args)
+    metrics |= losses | {"charts/advantage_std": advantage.std()}
+    return State(params, opt_state, games, keys[0], state.m), metrics
+
+
+def play_step(params: Any, games: Games, key: Array, args: Args) -> tuple[Games, Array, Array]:
+    action_key, step_key = jax.random.split(key)
+    action = jax.random.categorical(action_key, make_network(args).apply(params, observe(games, args))[0])
+    return step_games(games, action, step_key, args)
+
+
+def evaluate(state: State, args: Args) -> tuple[Array, Array, dict[str, Array]]:
+    """The returns of sampled episodes, how many were cut off, and the metrics to log."""
+    start_key, key = jax.random.split(jax.random.fold_in(state.key, 2**31))
+
+    def unfinished(carry: tuple[Games, Array, Array]) -> Array:
+        games, playing, _ = carry
+        return playing.any() & (games.length[0] < float(args.eval_max_steps))
+
+    def step(carry: tuple[Games, Array, Array]) -> tuple[Games, Array, Array]:
+        games, playing, ended = carry
+        games, _, done = play_step(state.params, games, jax.random.fold_in(key, games.length[0].astype(int)), args)
+        return games, playing & ~done, ended + outcomes(games, playing & done)
+
+    games, playing = new_games(start_key, args.eval_episodes, args), jnp.ones(args.eval_episodes, bool)
+    games, playing, ended = jax.lax.while_loop(unfinished, step, (games, playing, outcomes(games, ~playing)))
+    ended += outcomes(games, playing)
+    return ended[:, 0], playing.sum(), describe(ended.mean(0), "eval", "", args)
+
+
+def film(params: Any, key: Array, args: Args) -> Iterator[np.ndarray]:
+    """The frames of one sampled episode."""
+    renderer = import_module(f"{GAMES[args.env_id].package}.renderer")
+    # Left alone, craftax spends minutes on textures of every size, and caches them unsafely inside site-packages.
+    with mock.patch.object(renderer, "load_all_textures", lambda: {16: renderer.load_all_textures_given_size(16)}):
+        render = jax.jit(jax.vmap(renderer.make_craftax_pixel_renderer(16)))
+    games, step = jax.jit(new_games, static_argnums=(1, 2))(key, 1, args), jax.jit(play_step, static_argnums=3)
+    for t in range(args.eval_max_steps):
+        yield np.asarray(render(games.env)[0]).astype(np.uint8)
+        games, _, done = step(params, games, jax.random.fold_in(key, t), args)
+        if done.item():
+            break
+
+
+def run_folder(flags: dict[str, Any]) -> Path:
+    """Named for the reader by the flags that differ from the defaults, and told apart by a hash of all the settings."""
+    incidental = "output_dir checkpoint_every track wandb_project_name wandb_entity capture_video num_seeds".split()
+    settings = {name: value for name, value in flags.items() if name not in incidental}
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
+    unnamed = asdict(Args()) | {name: flags[name] for name in ("script", "env_id", "algo", "seed")} | {"m": None}
+    changed = [f"{name}={value}" for name, value in settings.items() if value != unnamed[name]]
+    label = re.sub(r"[^\w.=-]", "_", "__".join([flags["env_id"], flags["algo"], *changed]), flags=re.ASCII)
+    return Path(flags["output_dir"]).expanduser() / f"{label[:160]}__seed{flags['seed']}__{digest}"
+
+
+class Run:
+    """A run's folder, locked while this object lives, and its mirror on wandb."""
+
+    def __init__(self, flags: dict[str, Any], device: str) -> None:
+        flags = {"script": Path(__file__).stem, **flags}
+        self.flags, self.folder = flags, run_folder(flags)
+        self.tracker: Any = None
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.metrics = (self.folder / "metrics.jsonl").open("ab", buffering=0)
+            fcntl.flock(self.metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            sys.exit(f"Another process is training {self.folder}. Wait for it, or change --seed or --output-dir.")
+        except OSError as error:
+            sys.exit(f"--output-dir cannot be written to: {error}")
+        if not (self.folder / "config.json").exists():
+            about = {"device": device, "versions": {x: version(x) for x in LIBRARIES}, "wandb_id": uuid.uuid4().hex}
+            self.write("config.json", json.dumps({"format": 1, **flags, **about}, indent=1).encode())
+        self.finished = (self.folder / "result.json").exists()
+        print(f"{'Already finished' if self.finished else device}: {self.folder}", flush=True)
+        if flags["track"] and not (self.finished and any(self.folder.glob("wandb/*/*.wandb"))):
+            self.start_wandb()
+            if self.finished:
+                self.resume(None)  # uploads a run that was trained without --track
+
+    def start_wandb(self) -> None:
+        import wandb
+
+        config = json.loads((self.folder / "config.json").read_bytes())
+        options = {"project": self.flags["wandb_project_name"], "entity": self.flags["wandb_entity"], "config": config}
+        options |= {"id": config["wandb_id"], "name": self.folder.name, "dir": self.folder}
+        try:
+            self.tracker = wandb.init(resume="allow", reinit="create_new", **options)
+        except wandb.Error as error:
+            sys.exit(f"--track could not start wandb (`wandb login`, or WANDB_MODE=offline, may help): {error}")
+        self.tracker.define_metric("*", step_metric="global_step")
+
+    def resume(self, iterations: int | None) -> None:
+        """Drop the rows logged after the checkpoint, and bring wandb up to date with the others."""
+        rows = (self.folder / "metrics.jsonl").read_bytes().splitlines(keepends=True)[:iterations]
+        self.metrics.truncate(sum(map(len, rows)))
+        for row in rows[self.tracker.step :] if self.tracker else []:
+            self.tracker.log(json.loads(row))
+
+    def log(self, row: dict[str, float]) -> None:
+        self.metrics.write(json.dumps(row, allow_nan=False).encode() + b"\n")
+        if self.tracker:
+            self.tracker.log(row)
+
+    def write(self, name: str, content: bytes) -> None:
+        """Replace a file atomically, and only once the rows that it relies on are on the disk."""
+        os.fsync(self.metrics.fileno())
+        with (self.folder / "partial").open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        (self.folder / "partial").replace(self.folder / name)
+
+    def finish(self, steps: int, scores: list[float], capped: int, more: dict[str, Any]) -> None:
+        result = {name: self.flags[name] for name in ("algo", "env_id", "seed")} | more
+        result |= {"global_step": steps, "sps": steps / more["train_seconds"]}
+        result |= {"eval_return": float(np.mean(scores)), "eval_returns": scores, "eval_capped": capped}
+        self.write("result.json", json.dumps(result, indent=1).encode())
+        (self.folder / "checkpoint").unlink(missing_ok=True)
+        self.finished = True
+
+    def close(self) -> None:
+        if self.finished:
+            result = json.loads((self.folder / "result.json").read_bytes())
+            episodes = f"{len(result['eval_returns'])} episodes, {result['eval_capped']} cut off"
+            print(f"Evaluation return {result['eval_return']:.2f} ({episodes}): {self.folder.name}")
+        if self.tracker:
+            self.tracker.finish(exit_code=int(not self.finished))
+        self.metrics.close()
+
+
+def save_checkpoint(run: Run, state: Any, iteration: int, seconds: dict[str, float]) -> None:
+    arrays = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(state)}
+    run.write("checkpoint", msgpack_serialize({"arrays": arrays, "iteration": iteration, "seconds": seconds}))
+
+
+def load_checkpoint(run: Run) -> dict[str, Any]:
+    if not (run.folder / "checkpoint").exists():
+        return {"arrays": None, "iteration": 0, "seconds": {"train_seconds": 0.0, "compile_seconds": 0.0}}
+    return msgpack_restore((run.folder / "checkpoint").read_bytes())
+
+
+def restore(fresh: Any, checkpoints: list[dict[str, Any]]) -> Any:
+    """The runs' saved arrays, stacked into the structure of `fresh`."""
+
+    def stack(path: Any, like: Array) -> Array:
+        name = jax.tree_util.keystr(path)
+        if any(np.shape(saved["arrays"].get(name)) != like.shape[1:] for saved in checkpoints):
+            sys.exit(f"The checkpoint's {name} does not fit this script's code. Choose another --output-dir.")
+        return jnp.stack([saved["arrays"].pop(name) for saved in checkpoints])
+
+    return jax.tree.map_with_path(stack, fresh)
+
+
+def check_sizes(args: Args, runs: int, gpu_memory: int) -> None:
+    """Stop unless the sizes suit each other, and `runs` such runs fit in the GPU or, with none, in the RAM."""
+    one_rollout = f"one rollout, --num-envs × --num-steps = {args.batch_size}"
+    if args.batch_size % args.minibatch_size:
+        sys.exit(f"--minibatch-size {args.minibatch_size} does not divide {one_rollout}")
+    if args.total_timesteps < args.batch_size:
+        sys.exit(f"--total-timesteps {args.total_timesteps} is less than {one_rollout}")
+    need, have = runs * args.memory_bytes, gpu_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if need > have:
+        lower = "--num-seeds or the number of --m values" if runs > 1 else "--num-envs, --num-steps or --minibatch-size"
+        sys.exit(f"This needs about {need / 1e9:.1f} GB, and the device has {have / 1e9:.1f} GB. Lower {lower}.")
+
+
+def evaluation_due(iterations: int, args: Args) -> bool:
+    """Whether the rollout that brought the count to `iterations` was the last, or passed a multiple of --eval-every."""
+    passed = args.eval_every > 0 and iterations * args.batch_size % args.eval_every < args.batch_size
+    return passed or iterations == args.num_iterations
+
+
+@cache
+def over_runs(fn: Callable, args: Args) -> Any:
+    """`fn`, compiled for a batch of runs. `update` may overwrite the state that it is given."""
+    return jax.jit(jax.vmap(partial(fn, args=args)), donate_argnums=(0,) if fn is update else ())
+
+
+def gpu_bytes(kind: str) -> int:
+    return (jax.devices()[0].memory_stats() or {}).get(kind, 0)
+
+
+def one_run(tree: Any, i: int) -> Any:
+    return jax.tree.map(lambda x: np.asarray(x)[i], tree)
+
+
+def train(runs: list[Run], checkpoints: list[dict[str, Any]], args: Args, bar: tqdm) -> Iterator[None]:
+    """Train runs that stand at the same iteration as one batch, pausing after each iteration."""
+    started, first = time.perf_counter(), checkpoints[0]["iteration"]
+    swept = {name: jax.tree.map(lambda *x: np.array(x), *(run.flags[name] for run in runs)) for name in SWEPT}
+    state = over_runs(init, args)(**swept)
+    state = restore(state, checkpoints) if first else state
+    step = over_runs(update, args).lower(state).compile()
+    seconds, live = checkpoints[0]["seconds"], dict(enumerate(runs))
+    seconds["compile_seconds"] += (saved := time.perf_counter()) - started
+    for run in runs:
+        run.resume(first)
+    bar.unpause()
+
+    for iteration in range(first + 1, args.num_iterations + 1):
+        started, steps = time.perf_counter(), iteration * args.batch_size
+        state, metrics = jax.block_until_ready(step(state))
+        seconds["train_seconds"] += time.perf_counter() - started
+        if evaluation_due(iteration, args):
+            scores, capped, evaluation = over_runs(evaluate, args)(state)
+            metrics |= evaluation
+        metrics = jax.device_get(metrics)
+        for i, run in list(live.items()):
+            row = {name: float(x) for name, x in one_run(metrics, i).items()}
+            if not all(math.isfinite(x) for name, x in row.items() if name.startswith("losses/")):
+                bar.write(f"The loss stopped being finite at step {steps}: {live.pop(i).folder}", sys.stderr)
+                continue
+            row = {name: x for name, x in row.items() if math.isfinite(x)}  # NaN where no episode ended
+            run.log({"global_step": steps, "charts/SPS": steps / seconds["train_seconds"], **row})
+            if "charts/episodic_return" in row:
+                bar.set_postfix_str(f"return {row['charts/episodic_return']:.2f}", refresh=False)
+            if iteration == args.num_iterations:
+                run.write("weights.msgpack", msgpack_serialize(one_run(state.params, i)))
+                cost = seconds | {"runs_together": len(runs), "peak_gpu_bytes": gpu_bytes("peak_bytes_in_use")}
+                run.finish(steps, scores[i].tolist(), int(capped[i]), cost)
+        if not live:
+            return
+        if iteration < args.num_iterations and time.perf_counter() - saved >= args.checkpoint_every:
+            for i, run in live.items():
+                save_checkpoint(run, one_run(state, i), iteration, seconds)
+            saved = time.perf_counter()
+        bar.update(len(runs) * args.batch_size)
+        yield
+
+
+def train_all(runs: list[Run], args: Args) -> None:
+    """A GPU trains runs as one vmapped batch. A CPU is faster taking them in turns."""
+    batches: dict[Any, dict[Run, Any]] = {}
+    for run in runs:
+        checkpoint = load_checkpoint(run)
+        batches.setdefault(run if jax.default_backend() == "cpu" else checkpoint["iteration"], {})[run] = checkpoint
+    done = args.batch_size * sum(saved["iteration"] for batch in batches.values() for saved in batch.values())
+    total = args.batch_size * args.num_iterations * len(runs)
+    with tqdm(total=total, initial=done, unit="step", unit_scale=True, smoothing=0.1, mininterval=1) as bar:
+        try:
+            for _ in zip_longest(*(train(list(batch), list(batch.values()), args, bar) for batch in batches.values())):
+                pass
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            sys.exit("The device ran out of memory. Lower --num-seeds, the number of --m values or --num-envs.")
+
+
+SWEPT = ("seed", "m")  # the arguments of `init`, in which the runs of one command differ
+
+
+def variants(args: Args) -> list[dict[str, Any]]:
+    """The flags of each seed's runs."""
+    if not args.m:
+        sys.exit("--m needs at least one value")
+    if args.algo == "reppo":
+        return [asdict(args) | {"m": m} for m in dict.fromkeys(args.m)]
+    if (args.m, args.use_baseline, args.replace_q) != (Args.m, True, True):
+        sys.exit(f"--m, --no-use-baseline and --no-replace-q are for --algo reppo, not {args.algo}")
+    return [asdict(args) | {"m": None}]
+
+
+def main(args: Args) -> None:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # so that several commands can share a GPU
+    os.environ.setdefault("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")  # starts ffmpeg without a fork, unsafe beside JAX
+    default_cache = str(Path.home() / ".cache/reppo")
+    jax.config.update("jax_compilation_cache_dir", os.environ.get("JAX_COMPILATION_CACHE_DIR", default_cache))
+    device, seeds = jax.devices()[0].device_kind, range(args.seed, args.seed + args.num_seeds)
+    check_sizes(args, len(variants(args)) * len(seeds), gpu_bytes("bytes_limit"))
+    runs = [Run(flags | {"seed": seed}, device) for flags in variants(args) for seed in seeds]
+    if unfinished := [run for run in runs if not run.finished]:
+        train_all(unfinished, args)
+    for run in runs:
+        if run.finished and args.capture_video:
+            params = jax.device_put(msgpack_restore((run.folder / "weights.msgpack").read_bytes()))
+            with imageio.get_writer(run.folder / "video.mp4", fps=15) as video:
+                for frame in film(params, jax.random.PRNGKey(run.flags["seed"]), args):
+                    video.append_data(frame)
+        run.close()
+    if failed := sum(not run.finished for run in runs):
+        sys.exit(f"{failed} of {len(runs)} runs have no result, as their loss stopped being finite.")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args))
