@@ -76,21 +76,35 @@ class Args:
     wandb_entity: str | None = None  # team or user for --track
 
 
-def remax_objective(q: Any, probs: Any, m: float) -> jax.Array:
-    """E[best q of m draws from probs], for any real m > 0: Proposition 1. (..., K), (..., K) -> (...)
-
-    Arm i is the best one drawn when no draw lies above it, and yet not all lie below it.
-    """
-    q, probs = (jnp.moveaxis(x, -1, 0) for x in jnp.broadcast_arrays(jnp.asarray(q), jnp.asarray(probs)))
+def chance_of_best(q: jax.Array, probs: jax.Array, draws: float) -> jax.Array:
+    """Each arm's chance of being the best one drawn: no draw lies above it, less all lie below it. Arms come first."""
     arm = jnp.arange(len(q)).reshape(-1, *[1] * (q.ndim - 1))
-    below = sum(jnp.where(jnp.where(j < arm, q[j] <= q, q[j] < q), probs[j], 0) for j in range(len(q)))
 
-    def all_draws_in(mass: Any) -> jax.Array:
-        if m == int(m):
-            return mass ** int(m)  # multiplications, which are much faster than a power
-        return jnp.where(mass > 0, jnp.maximum(mass, 1e-30) ** m, 0)  # with a finite gradient at 0
+    def add_arm(j: int, below: jax.Array) -> jax.Array:
+        return below + jnp.where(jnp.where(j < arm, q[j] <= q, q[j] < q), probs[j], 0)  # the index breaks ties
 
-    return (q * (all_draws_in(below + probs) - all_draws_in(below))).sum(0)
+    def all_draws_in(mass: jax.Array) -> jax.Array:
+        power = int(draws) if draws == int(draws) else draws  # whole powers are much faster
+        return jnp.where(mass > 0, jnp.maximum(mass, 1e-30) ** power, 0)
+
+    below = jax.lax.fori_loop(0, len(q), add_arm, jnp.zeros(q.shape))
+    return all_draws_in(below + probs) - all_draws_in(below)
+
+
+def remax_objective(q: Any, probs: Any, m: float) -> jax.Array:
+    """E[best q of m draws from probs], for any real m > 0: Proposition 1. (..., K), (..., K) -> (...)"""
+    q, probs = (jnp.moveaxis(x, -1, 0) for x in jnp.broadcast_arrays(jnp.asarray(q), jnp.asarray(probs)))
+    return (q * chance_of_best(q, probs, m)).sum(0)
+
+
+def remax_gradient(q: jax.Array, probs: jax.Array, m: float) -> jax.Array:
+    """The objective's gradient in the logits, by Proposition 2: favour arms that beat the best of the other draws.
+
+    Arms come first. This is several times faster than differentiating `remax_objective`.
+    """
+    rival = chance_of_best(q, probs, m - 1)
+    improvement = jax.lax.fori_loop(0, len(q), lambda i, x: x + rival[i] * jnp.maximum(q - q[i], 0), 0 * rival)
+    return m * probs * (improvement - (probs * improvement).sum(0))
 
 
 P = np.linspace(0, 1, 1001)  # two-armed policies, as the probability of arm 1
@@ -193,14 +207,17 @@ def improve_policy(logits: jax.Array, samples: jax.Array, m: float, learning_rat
     """Algorithm 3: S steps of a fresh Adam. Logits are (K, R) and samples (S, K, B, R), as runs last is fastest."""
     adam = optax.adam(learning_rate)
 
-    def loss(logits: jax.Array, q: jax.Array) -> jax.Array:
-        return -remax_objective(jnp.moveaxis(q, 0, -1), jax.nn.softmax(logits, 0).T, m).mean(0).sum()
-
     def step(learner: tuple[Any, Any], q: jax.Array) -> tuple[Any, None]:
-        updates, state = adam.update(jax.grad(loss)(learner[0], q), learner[1])
-        return (learner[0] + updates, state), None
+        logits, state = learner
+        updates, state = adam.update(-remax_gradient(q, jax.nn.softmax(logits, 0)[:, None], m).mean(1), state)
+        return (logits + updates, state), None
 
     return jax.lax.scan(step, (logits, adam.init(logits)), samples)[0][0]
+
+
+@partial(jax.jit, donate_argnums=0)
+def replace_samples(samples: jax.Array, arm: Any, drawn: np.ndarray) -> jax.Array:
+    return jnp.where(jnp.arange(samples.shape[1])[:, None, None] == arm, drawn[:, None], samples)
 
 
 class ReMax:
@@ -215,11 +232,11 @@ class ReMax:
         runs, size = np.arange(args.num_runs), (args.num_steps, args.num_samples)
         if self.round == 0:
             self.logits = jnp.zeros(pulls.T.shape)
-            self.samples = np.zeros((args.num_steps, args.num_arms, args.num_samples, args.num_runs), np.float32)
+            self.samples = jnp.zeros((args.num_steps, args.num_arms, args.num_samples, args.num_runs))
             self.stale: list[Any] = list(range(args.num_arms))
         for arm in self.stale:
             drawn = family.sample(rng, pulls[runs, arm], total[runs, arm], *size)
-            self.samples.transpose(0, 2, 1, 3)[:, :, arm, runs] = drawn
+            self.samples = replace_samples(self.samples, arm, drawn)
         self.logits = improve_policy(self.logits, self.samples, self.m, args.learning_rate)
         chosen = (np.asarray(self.logits).T + rng.gumbel(size=pulls.shape)).argmax(-1)
         # Only the chosen arm's posterior changes. One more is redrawn in turn, so that no lucky draw lasts.

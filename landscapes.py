@@ -130,7 +130,7 @@ def hill_point(gain: Array, sigma: Array, noise: Array) -> tuple[Array, Array]:
     """The return, and the discounted state entropy over 20 bins."""
     x = drive(gain, sigma, noise)
     bins = jnp.clip((x[:-1] + 4) / 0.45, 0, 19).astype(int)
-    visits = jnp.zeros(20).at[bins].add(DISCOUNT[:, None] / x.shape[1])
+    visits = DISCOUNT @ jax.vmap(lambda x: jnp.bincount(x, length=20))(bins) / x.shape[1]
     return -DISCOUNT @ height(x[1:]).mean(1), -jax.scipy.special.xlogy(visits, visits / DISCOUNT.sum() / 0.45).sum()
 
 
@@ -297,11 +297,13 @@ def sample_estimates(thetas: Any, args: Args) -> tuple[np.ndarray, np.ndarray]:
     return np.array([x[0] for x in results]), np.array([x[1] for x in results])
 
 
-def judge(objective: np.ndarray, slope: np.ndarray, gradients: np.ndarray, returns: np.ndarray) -> dict[str, Any]:
+def judge(
+    objective: np.ndarray, slope: np.ndarray, gradients: np.ndarray, returns: np.ndarray, least: float = 0
+) -> dict[str, Any]:
     """The criteria for estimates (θ, n) of an objective's slope. The return rises with θ, so up climbs it."""
     climbs = (gradients * np.sign(slope)[:, None] > 0).mean(1)
     found = {"efficiency": climbs[THETAS >= 0.05].min(), "improves_return": (gradients > 0).mean(1).tolist()}
-    return criteria(objective, returns, 0, theta=THETAS) | found | {"mean_gradient": slope.tolist()}
+    return criteria(objective, returns, least, theta=THETAS) | found | {"mean_gradient": slope.tolist()}
 
 
 def bonus_study(objectives: np.ndarray, gradients: np.ndarray) -> tuple[dict[str, Any], Figure]:
@@ -334,13 +336,14 @@ def remax_study(returns: np.ndarray, gradients: np.ndarray) -> tuple[dict[str, A
         if name != "sampled":
             slope = np.array([expected_remax_gradient(x, m, Q_NOISE * (name == "uncertain")) for x in THETAS])
         objective = np.append(0, np.cumsum(slope[1:] + slope[:-1]) / 200)  # whose slope the mean estimate is
-        found = summary[name][f"{m:g}"] = judge(objective, slope, gradients[:, i, j], returns)
-        panels[0, i].plot(THETAS, found["improves_return"], label=f"m = {m:g}: ε = {found['epsilon']:.1f}")
-        panels[1, i].plot(THETAS, slope)
+        least = 0.01 if name == "sampled" else 0  # lower peaks of a sampled mean are noise
+        found = summary[name][f"{m:g}"] = judge(objective, slope, gradients[:, i, j], returns, least)
+        panels[0, i].plot(THETAS, found["improves_return"])
+        panels[1, i].plot(THETAS, slope, label=f"m = {m:g}: ε = {found['epsilon']:.1f}")
     titles = "Exact Q: m only rescales", "Uncertain Q: m > 1 pulls toward θ = ½", "Sampled returns: noise biases m > 1"
     for (top, bottom), title in zip(panels.T, titles, strict=True):
         top.set_title(title)
-        top.legend(loc="lower left" if top is panels[0, 2] else "lower right")
+        bottom.legend(loc=(0.43 if top is panels[0, 1] else 0.02, 0.03))
         bottom.set_yscale("symlog", linthresh=1e-2)
         bottom.axhline(0, color="black", linewidth=0.5)
         bottom.set_xlabel("θ, the chance of RIGHT")

@@ -566,8 +566,8 @@ def train(runs: list[Run], checkpoints: list[dict[str, Any]], args: Args, bar: t
     started, first = time.perf_counter(), checkpoints[0]["iteration"]
     swept = {name: jax.tree.map(lambda *x: np.array(x), *(run.flags[name] for run in runs)) for name in SWEPT}
     state = over_runs(init, args)(**swept)
-    state = restore(state, checkpoints) if first else state
     step = over_runs(update, args).lower(state).compile()
+    state = restore(state, checkpoints) if first else state
     seconds, live = checkpoints[0]["seconds"], dict(enumerate(runs))
     seconds["compile_seconds"] += (saved := time.perf_counter()) - started
     for run in runs:

@@ -334,7 +334,7 @@ def collect(actor: Any, game: Game, key: Array, args: Args) -> tuple[Game, Trans
 def init(seed: Array, args: Args) -> State:
     rooms, keys = make_rooms(args.env_id), jax.random.split(jax.random.PRNGKey(seed), 6)
     game = new_game(keys[1], rooms)
-    obs, obs_and_action = (encode(game.obs[None], action, args) for action in (None, jnp.zeros(1)))
+    obs, obs_and_action = (encode(game.obs[None], action, args) for action in (None, jnp.zeros(1, int)))
     params: dict[str, Any] = {
         "actor": MLP(2, ACTIONS).init(keys[2], obs),
         "critic": MLP(2, 1).init(keys[3], obs_and_action),
@@ -569,8 +569,8 @@ def train(runs: list[Run], checkpoints: list[dict[str, Any]], args: Args, bar: t
     started, first = time.perf_counter(), checkpoints[0]["iteration"]
     swept = {name: jax.tree.map(lambda *x: np.array(x), *(run.flags[name] for run in runs)) for name in SWEPT}
     state = over_runs(init, args)(**swept)
-    state = restore(state, checkpoints) if first else state
     step = over_runs(update, args).lower(state).compile()
+    state = restore(state, checkpoints) if first else state
     seconds, live = checkpoints[0]["seconds"], dict(enumerate(runs))
     seconds["compile_seconds"] += (saved := time.perf_counter()) - started
     for run in runs:

@@ -221,7 +221,7 @@ def plot_intervals(title: str, panels: Iterable[str], rows: dict[Method, np.ndar
         point, low, high = np.array([estimate[:, i] for estimate in rows.values()]).T
         colors = ["C1" if method.settings["algo"] == "reppo" else "C0" for method in rows]
         axes.barh(range(len(rows)), np.nan_to_num(high - low), 0.6, np.fmin(low, point), color=colors, alpha=0.6)
-        axes.scatter(point, range(len(rows)), 160, "black", "|")
+        axes.scatter(point, range(len(rows)), s=160, c="black", marker="|")
         axes.use_sticky_edges = False
         axes.set(xlabel=panels[i], ylim=(len(rows) - 0.5, -0.5))
         axes.set_yticks(range(len(rows)), [method.label for method in rows])

@@ -29,7 +29,13 @@ def test_objective_at_real_m_equals_equation_4(m):
     expected = q[:, 0] + (np.diff(q) * (1 - probs.cumsum(1)[:, :-1]) ** m).sum(1)
     order = rng.permutation(7)
     np.testing.assert_allclose(bandits.remax_objective(q[:, order], probs[:, order], m), expected, atol=1e-5)
-    assert np.isfinite(jax.grad(bandits.remax_objective, 1)(q[0], np.eye(7)[0], m)).all()
+
+
+@pytest.mark.parametrize("m", [0.5, 1, 1.5, 2, 3])
+def test_gradient_equals_the_derivative_of_the_objective(m):
+    q, logits = jax.random.normal(jax.random.PRNGKey(0), (2, 6))
+    expected = jax.grad(lambda x: bandits.remax_objective(q, jax.nn.softmax(x), m))(logits)
+    np.testing.assert_allclose(bandits.remax_gradient(q, jax.nn.softmax(logits), m), expected, atol=1e-5)
 
 
 def test_optima_equal_their_closed_forms():

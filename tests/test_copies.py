@@ -26,7 +26,8 @@ def blocks(text):
 SHARED = {
     ".": "number Count Whole Positive NonNegative Fraction run_folder Run evaluation_due writable_folder",
     "atari|gymnasium|minatar|craftax": "check_sizes",
-    "atari|gymnasium": "orthogonal expected_improvement remax_advantage lambda_returns LOSSES loss_fn env_seeds serialize",
+    "atari|gymnasium": "orthogonal expected_improvement remax_advantage lambda_returns LOSSES loss_fn"
+    " env_seeds serialize",
     "reppo_(atari|gymnasium)": "fill_targets",
     "atari": "Rollout State patches act graphed make_envs Pool make_pools adam_tensors init rollout update evaluate"
     " save_checkpoint load_checkpoint train",

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from helpers import parse, rows, train
+from helpers import parse
 
 import reppo_craftax_jax as reppo
 import rnd_craftax_jax as rnd
@@ -80,7 +80,7 @@ def test_environments_that_end_together_get_different_worlds(state, used):
 
 def test_evaluation_stops_counting_at_an_episodes_end(state):
     args = replace(ARGS, eval_max_steps=2000, eval_episodes=4)
-    scores, capped, metrics = jax.jit(reppo.evaluate, static_argnums=1)(state, args)
+    scores, capped, metrics = jax.device_get(jax.jit(reppo.evaluate, static_argnums=1)(state, args))
     points = sum(x for name, x in metrics.items() if name.startswith("eval_achievements/")) / 100
     assert capped == 0 and scores.mean() == pytest.approx(points - 0.9, abs=1e-3)  # death costs 9 health × 0.1
 
@@ -94,10 +94,7 @@ def test_step_counts_past_int32(script):
     assert not script.evaluation_due(2**16 + 1, replace(args, eval_every=2**30))
 
 
-def test_logged_steps_past_int32(tmp_path, monkeypatch):
-    first = 2**31 // 64 - 1
-    checkpoint = {"iteration": first, "seconds": {"train_seconds": 1.0, "compile_seconds": 0.0}}
-    monkeypatch.setattr(reppo, "load_checkpoint", lambda run: checkpoint)
-    monkeypatch.setattr(reppo, "restore", lambda fresh, checkpoints: fresh)
-    (folder,) = train("reppo_craftax_jax", tmp_path, f"--total-timesteps {2**31 + 64} --no-anneal-lr --algo ppo_v")
-    assert [row["global_step"] for row in rows(folder)] == [2**31, 2**31 + 64]
+def test_v_critic_is_the_same_for_every_action(state):
+    obs = reppo.observe(state.games, ARGS)
+    (_, value), _ = reppo.make_network(replace(ARGS, algo="ppo_v")).init_with_output(KEY, obs)
+    assert value.shape == (4, 17) and (value == value[:, :1]).all()

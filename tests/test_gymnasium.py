@@ -77,7 +77,14 @@ def test_cartpole_improves_and_repeats_exactly(tmp_path):
 def test_the_examples_in_the_forking_guide(tmp_path):
     environment, advantage = re.findall(r"```python\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.S)
     (tmp_path / "my_module.py").write_text(environment)
-    command = [sys.executable, ROOT / "reppo_gymnasium.py", "--env-id", "my_module:MyEnv-v0", "--total-timesteps", "2e4"]
+    command = [
+        sys.executable,
+        ROOT / "reppo_gymnasium.py",
+        "--env-id",
+        "my_module:MyEnv-v0",
+        "--total-timesteps",
+        "2e4",
+    ]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     assert read(next((tmp_path / "runs").iterdir()), "result")["eval_return"] == 1
 

@@ -56,7 +56,7 @@ def test_maxima_and_their_prominence():
 
 
 def test_the_command_reproduces_the_talks_trends(tmp_path):
-    landscapes.main(landscapes.Args(num_rollouts=512, num_estimates=200, output_dir=str(tmp_path)))
+    landscapes.main(landscapes.Args(num_estimates=200, output_dir=str(tmp_path)))
     hill, corridor = json.loads((tmp_path / "summary.json").read_text()).values()
     assert [len(hill["smoothing"][sigma]["maxima"]) for sigma in ("0.01", "5")] == [2, 1]
     assert np.allclose(hill["continuation"]["fixed"], 0, atol=0.3)

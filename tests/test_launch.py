@@ -28,7 +28,13 @@ def commands(script, *flags):
 
 @pytest.mark.parametrize(
     ("script", "games", "runs"),
-    [("minatar.sh", 4, 200), ("minatar_tuned.sh", 4, 20), ("atari.sh", 10, 45), ("craftax.sh", 1, 40), ("minigrid.sh", 6, 90)],
+    [
+        ("minatar.sh", 4, 200),
+        ("minatar_tuned.sh", 4, 20),
+        ("atari.sh", 10, 45),
+        ("craftax.sh", 1, 40),
+        ("minigrid.sh", 6, 90),
+    ],
 )
 def test_every_listed_command_parses_and_no_run_is_listed_twice(script, games, runs):
     listed = []
@@ -45,7 +51,9 @@ def test_every_listed_command_parses_and_no_run_is_listed_twice(script, games, r
 def test_flags_pass_on_as_text_and_games_can_be_chosen():
     odd = "my runs/$(touch x); 'a' *"
     chosen = commands("atari.sh", "--games", "alien,Hero", "--seed=7", "--output-dir", odd, "--wandb-entity", odd)
-    assert len(chosen) == 18 and all(x[-6:] == ["--seed", "7", "--wandb-entity", odd, "--output-dir", odd] for x in chosen)
+    assert len(chosen) == 18 and all(
+        x[-6:] == ["--seed", "7", "--wandb-entity", odd, "--output-dir", odd] for x in chosen
+    )
     assert len(commands("minatar.sh", "--env-id", "minatar-freeway")) == 14
     refused = launch("minatar.sh", "--games", "pong")
     assert refused.returncode and "minatar-breakout" in refused.stderr
@@ -58,7 +66,8 @@ def test_no_gpu_stops_at_once(script, tmp_path):
 
 
 def test_a_failed_job_stops_no_other_and_only_the_unfinished_run_again(tmp_path):
-    jobs = "reppo_gymnasium.py --env-id Nothing-v0\r\n# comment\n\nreppo_minatar_jax.py --num-seeds 2\nreppo_gymnasium.py --m 2"
+    jobs = "reppo_gymnasium.py --env-id Nothing-v0\r\n# comment\n\n"
+    jobs += "reppo_minatar_jax.py --num-seeds 2\nreppo_gymnasium.py --m 2"
     output, flags = tmp_path / "my runs", ["--cpu", *SMALL.split(), "--output-dir", "my runs"]
     first = launch("launch.sh", *flags, jobs=jobs, cwd=tmp_path)
     assert first.returncode and first.stderr.count("FAILED") == 1 and "Nothing-v0" in first.stderr

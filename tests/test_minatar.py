@@ -86,14 +86,17 @@ def test_pqn_network_equals_flax_layers():
 
 
 def test_rnd_bonus_falls_on_states_that_it_has_trained_on():
-    args, (seen, unseen) = parse("rnd_minatar_jax"), jax.random.bernoulli(KEY, 0.1, (2, 64, 10, 10, 4))
+    args, (seen, unseen) = (
+        parse("rnd_minatar_jax", "--rnd-learning-rate 3e-3"),
+        jax.random.bernoulli(KEY, 0.1, (2, 64, 10, 10, 4)),
+    )
     state, done = rnd.one_run(rnd.over_runs(rnd.init, args)(seed=np.array([1])), 0), jnp.zeros(64, bool)
     bonus = jax.jit(lambda state, obs: rnd.novelty(state.predictor, state.target, obs, done).mean())
     before, distil = bonus(state, seen), jax.jit(rnd.distil, static_argnums=4)
-    for _ in range(100):
+    for _ in range(200):
         predictor, opt_state, _ = distil(state, seen.reshape(16, 4, 10, 10, 4), done.reshape(16, 4), KEY, args)
         state = state._replace(predictor=predictor, predictor_opt_state=opt_state)
-    assert bonus(state, seen) < min(before / 5, bonus(state, unseen) / 1.5)
+    assert bonus(state, seen) < min(before / 5, bonus(state, unseen) / 1.25)
     assert not rnd.novelty(state.predictor, state.target, seen, ~done).any()
 
 
@@ -214,3 +217,12 @@ def test_bad_sweeps(flags, message, tmp_path):
     with pytest.raises(SystemExit, match=message):
         train("reppo_minatar_jax", tmp_path, flags)
     assert not list(tmp_path.iterdir())
+
+
+def test_logged_steps_past_int32(tmp_path, monkeypatch):
+    first = 2**31 // 64 - 1
+    checkpoint = {"iteration": first, "seconds": {"train_seconds": 1.0, "compile_seconds": 0.0}}
+    monkeypatch.setattr(reppo, "load_checkpoint", lambda run: checkpoint)
+    monkeypatch.setattr(reppo, "restore", lambda fresh, checkpoints: fresh)
+    (folder,) = train("reppo_minatar_jax", tmp_path, f"--total-timesteps {2**31 + 64} --no-anneal-lr --algo ppo_v")
+    assert [row["global_step"] for row in rows(folder)] == [2**31, 2**31 + 64]

@@ -84,8 +84,15 @@ def test_table_1_sweeps_ablations_and_odd_names(tmp_path):
     write_run(tmp_path, "my:Env-v0", 1, -3.0, algo="=a|$\\b$")
     assert "| RePPO m=3 | 15 (7.07), n=2 |" in page(tmp_path)
     assert "| =a\\|\\$\\\\b\\$ |" in (tmp_path / "report/report.md").read_text()
-    assert list(csv.reader((tmp_path / "report/scores.csv").read_text().splitlines()))[-1][:4] == ["'=a|$\\b$", "my:Env-v0", "1", "-3.0"]
-    assert {"Craftax_m_sweep_1_scores.png", "Craftax_ablations_scores.png"} <= {x.name for x in (tmp_path / "report").iterdir()}
+    assert list(csv.reader((tmp_path / "report/scores.csv").read_text().splitlines()))[-1][:4] == [
+        "'=a|$\\b$",
+        "my:Env-v0",
+        "1",
+        "-3.0",
+    ]
+    assert {"Craftax_m_sweep_1_scores.png", "Craftax_ablations_scores.png"} <= {
+        x.name for x in (tmp_path / "report").iterdir()
+    }
 
 
 def test_real_runs(tmp_path):

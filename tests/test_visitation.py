@@ -61,7 +61,9 @@ def test_visitation_target_equals_the_exact_discounted_distribution(horizon):
 
 def test_marginal_model_weights_states_by_their_discount():
     args = script.Args(algo="marginal", buffer_size=2, minibatch_size=4000, gamma=0.5)
-    buffer = script.Transition(jnp.array([[0, 1, 1], [0, 2, 2]]), jnp.zeros(2), None, None, None, jnp.array([0, 2]))
+    buffer = script.Transition(
+        jnp.array([[0, 1, 1], [0, 2, 2]]), jnp.zeros(2, int), None, None, None, jnp.array([0, 2])
+    )
     state = script.State(None, None, None, buffer, None, None)
     gradient = jax.grad(script.visitation_loss, has_aux=True)(jnp.zeros((3, 14)), state, KEY, args)[0]
     assert (1 / 14 - gradient[1, 1:3]).tolist() == pytest.approx([0.8, 0.2], abs=0.02)
