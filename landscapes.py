@@ -72,7 +72,7 @@ DISCOUNT = GAMMA ** np.arange(T)
 def maxima(values: np.ndarray, least: float) -> list[tuple[tuple[int, ...], float]]:
     """Peaks of a grid, best first, with their height above the saddle to a higher peak, if that exceeds `least`."""
     peak_of: dict[tuple, tuple] = {}
-    prominence = {}
+    prominence: dict[tuple, float] = {}
     for point in sorted(np.ndindex(values.shape), key=lambda x: -values[x]):  # lower a waterline; islands merge
         around = product(*((i - 1, i, i + 1) for i in point))
         best, *lower = sorted({peak_of[x] for x in around if x in peak_of} or {point}, key=lambda x: -values[x])
@@ -274,7 +274,7 @@ def estimates(theta: Array, solved: Corridor, uniform: Array, normal: Array) -> 
     centred *= abs(centred) > 1e-12  # equal returns give no gradient, not rounding residue
     plain = (score.sum(0).reshape(-1, BATCH) * centred).sum(-1) / (BATCH - 1)
 
-    def step(later: tuple[Array, Array], now: tuple[Array, ...]) -> tuple[Any, None]:
+    def step(later: tuple[Array, Array], now: tuple[Any, ...]) -> tuple[Any, None]:
         discount, q_table, tile, right, score, reward, normal = now
         sampled, q = reward + GAMMA * later[0], q_table.T[:, tile]
         noisy = q + normal * Q_NOISE / math.sqrt(2)
@@ -329,7 +329,8 @@ def bonus_study(objectives: np.ndarray, gradients: np.ndarray) -> tuple[dict[str
 
 
 def remax_study(returns: np.ndarray, gradients: np.ndarray) -> tuple[dict[str, Any], Figure]:
-    figure, summary = Figure((13, 7), layout="constrained"), {name: {} for name in CRITICS}  # type: ignore[var-annotated]
+    figure = Figure((13, 7), layout="constrained")
+    summary: dict[str, Any] = {name: {} for name in CRITICS}
     panels = figure.subplots(2, 3, sharex=True, sharey="row")
     for (i, name), (j, m) in product(enumerate(CRITICS), enumerate(RETRIES)):
         slope = gradients[:, i, j].mean(1)

@@ -129,7 +129,7 @@ class State(NamedTuple):
     agent: "Agent"
     optimizer: torch.optim.Adam
     data: Rollout
-    index: Tensor  # the samples of `data` that `train_step` learns from
+    samples: Tensor  # the rows of `data` that `train_step` learns from
     train_step: Callable[[], Tensor]
 
 
@@ -149,7 +149,7 @@ class Agent(nn.Module):
 
     def __init__(self, num_actions: int, algo: str = "ppo_q") -> None:
         super().__init__()
-        self.bfloat16 = False  # for the trunk only
+        self.mixed_precision = False  # bfloat16 in the trunk
         self.trunk = nn.Sequential(
             *(orthogonal(nn.Conv2d(64, 32, 2)), nn.ReLU(inplace=True)),
             *(orthogonal(nn.Conv2d(32, 64, 4, stride=2)), nn.ReLU(inplace=True)),
@@ -160,7 +160,7 @@ class Agent(nn.Module):
         self.critic = orthogonal(nn.Linear(512, 1 if algo == "ppo_v" else num_actions), 1.0)
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.autocast(obs.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False):
+        with torch.autocast(obs.device.type, torch.bfloat16, enabled=self.mixed_precision, cache_enabled=False):
             hidden = self.trunk(patches(obs).float().div_(255)).float()
         logits = self.actor(hidden)
         return logits, self.critic(hidden).expand_as(logits)  # V is a Q that is the same for every action
@@ -300,11 +300,11 @@ def init(agent: Agent, obs: Tensor, args: Args) -> State:
     real, flag = q.new_zeros(()), q.new_zeros((), dtype=torch.bool)
     examples = obs, action, log_probs, q, real, flag, flag, flag, real, real
     data = Rollout(*(x.new_zeros(args.num_steps + 1, args.num_envs, *x.shape) for x in examples))
-    index = action.new_zeros(args.minibatch_size)
+    samples = action.new_zeros(args.minibatch_size)
 
     @torch.compile(disable=not obs.is_cuda)
     def minibatch_loss() -> tuple[Tensor, Tensor]:
-        return loss_fn(agent, Rollout(*[x.flatten(0, 1).index_select(0, index) for x in data]), args)
+        return loss_fn(agent, Rollout(*[x.flatten(0, 1).index_select(0, samples) for x in data]), args)
 
     def train_step() -> Tensor:
         optimizer.zero_grad()
@@ -314,7 +314,7 @@ def init(agent: Agent, obs: Tensor, args: Args) -> State:
         optimizer.step()
         return torch.cat([parts, grad_norm[None]])
 
-    state = State(agent, optimizer, data, index, graphed(train_step, obs.device))
+    state = State(agent, optimizer, data, samples, graphed(train_step, obs.device))
     for tensor in adam_tensors(state).values():  # no sample is valid yet, so warming up moved only Adam's step count
         tensor.zero_()
     return state
@@ -343,8 +343,8 @@ def update(state: State, iteration: int, args: Args, bar: tqdm) -> dict[str, flo
     state.optimizer.param_groups[0]["lr"].fill_(args.learning_rate * remaining)
     losses = []
     for _ in range(args.update_epochs):
-        for index in torch.randperm(args.batch_size, device=state.index.device).split(args.minibatch_size):
-            state.index.copy_(index)
+        for index in torch.randperm(args.batch_size, device=state.samples.device).split(args.minibatch_size):
+            state.samples.copy_(index)
             losses.append(state.train_step().clone())
             bar.update(args.minibatch_size / args.update_epochs / 2)
     return {f"losses/{name}": x for name, x in zip(LOSSES, torch.stack(losses).mean(0).tolist(), strict=True)}
@@ -357,7 +357,8 @@ def evaluate(agent: Agent, args: Args, film: Callable | None = None) -> tuple[li
     seeds = env_seeds(args, -8, len(quota))
     envs = make_envs(args, seeds, max_episode_steps=min(args.eval_max_steps, 2**31 - 1), render_mode="rgb_array")
     obs, playing, score = envs.reset()[0], np.arange(len(quota)), np.zeros(len(quota))
-    scores, capped, device = [], 0, next(agent.parameters()).device
+    scores: list[float] = []
+    capped, device = 0, next(agent.parameters()).device
     with tqdm(desc="evaluating", unit="step", leave=False, delay=2, mininterval=1) as bar:
         while len(playing):
             if film:
@@ -542,7 +543,7 @@ def main(args: Args) -> None:
     torch.manual_seed(args.seed)
     torch.backends.cudnn.benchmark = True
     agent = Agent(envpool.make_spec(args.env_id).action_space.n, args.algo).to(device)
-    agent.bfloat16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    agent.mixed_precision = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     if not run.finished:
         train(run, agent, args, device)
     if args.capture_video:

@@ -220,9 +220,9 @@ def env_seeds(args: Args, start: int, count: int) -> list[int]:
     return [(args.seed * 1_327_217_885 + i) % 2**31 for i in range(start, start + count)]
 
 
-def make_env(env_id: str, render_mode: str | None = None) -> Any:
+def make_env(env_id: str, **options: Any) -> Any:
     """The environment, with flat observations and actions that count from 0. Add your own wrappers here."""
-    env: Any = gym.make(env_id, **({"render_mode": render_mode} if render_mode else {}))
+    env: Any = gym.make(env_id, **options)
     space = env.action_space
     if not isinstance(space, gym.spaces.Discrete):
         sys.exit(f"--env-id {env_id} has the actions {space}. RePPO ranks all actions, so it needs Discrete ones.")
@@ -246,7 +246,7 @@ class Games:
 
     def __init__(self, args: Args, iteration: int) -> None:
         seeds = env_seeds(args, iteration * args.num_envs, args.num_envs)  # new ones for a resumed run
-        self.envs = gym.vector.SyncVectorEnv([lambda: make_env(args.env_id)] * args.num_envs, copy=False)
+        self.envs: Any = gym.vector.SyncVectorEnv([lambda: make_env(args.env_id)] * args.num_envs, copy=False)
         self.obs, self.done = np.float32(self.envs.reset(seed=[*seeds])[0]), np.zeros(args.num_envs, bool)
         self.score, self.length = np.zeros((2, args.num_envs))
         torch.manual_seed(seeds[0])
@@ -294,8 +294,9 @@ def update(agent: Agent, optimizer: torch.optim.Adam, data: Rollout, iteration: 
 @torch.no_grad()
 def evaluate(agent: Agent, args: Args, film: Callable | None = None) -> tuple[list[float], int]:
     """The scores of greedy episodes, and how many --eval-max-steps cut off. `film` receives the frames."""
-    scores, capped = [], 0
-    with make_env(args.env_id, "rgb_array" if film else None) as env:
+    scores: list[float] = []
+    capped = 0
+    with make_env(args.env_id, **({"render_mode": "rgb_array"} if film else {})) as env:
         for seed in env_seeds(args, -args.eval_episodes, args.eval_episodes):
             obs, score = env.reset(seed=seed)[0], 0.0
             for _ in range(args.eval_max_steps):

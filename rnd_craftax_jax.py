@@ -230,8 +230,8 @@ class Embedding(nn.Module):
 
 def novelty(predictor: Any, target: Any, next_obs: Any, done: Array) -> Array:
     """The predictor's mean squared error (B,). 0 on a done step, whose next observation starts another episode."""
-    error = Embedding().apply(predictor, next_obs) - Embedding().apply(target, next_obs)
-    return (error**2).mean(-1) * ~done
+    predicted, actual = (jnp.asarray(Embedding().apply(params, next_obs)) for params in (predictor, target))
+    return ((predicted - actual) ** 2).mean(-1) * ~done
 
 
 def lambda_returns(reward: Array, done: Array, value: Array, args: Args) -> Array:

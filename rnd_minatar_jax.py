@@ -221,8 +221,8 @@ class Embedding(nn.Module):
 
 def novelty(predictor: Any, target: Any, next_obs: Any, done: Array) -> Array:
     """The predictor's mean squared error (B,). 0 on a done step, whose next observation starts another episode."""
-    error = Embedding().apply(predictor, next_obs) - Embedding().apply(target, next_obs)
-    return (error**2).mean(-1) * ~done
+    predicted, actual = (jnp.asarray(Embedding().apply(params, next_obs)) for params in (predictor, target))
+    return ((predicted - actual) ** 2).mean(-1) * ~done
 
 
 def lambda_returns(reward: Array, done: Array, value: Array, args: Args) -> Array:
@@ -408,9 +408,8 @@ def film(params: Any, key: Array, args: Args) -> Iterator[np.ndarray]:
     """The frames of one greedy episode, with a colour for each channel of the observation."""
     games, step = new_games(key, 1, args), jax.jit(play_step, static_argnums=3)
     channel = np.arange(1, games.env.observation.shape[-1] + 1)
-    palette = np.uint8(
-        [[0, 0, 0], *(150 + 105 * np.cos(2 * np.pi * (channel[:, None] / len(channel) + [0, 0.3, 0.6])))]
-    )
+    hues = 150 + 105 * np.cos(2 * np.pi * (channel[:, None] / len(channel) + [0, 0.3, 0.6]))
+    palette = np.vstack([[0, 0, 0], hues]).astype(np.uint8)
     for t in range(args.eval_max_steps):
         yield palette[(np.asarray(games.env.observation)[0] * channel).max(-1)].repeat(16, 0).repeat(16, 1)
         if games.env.terminated.item():

@@ -354,7 +354,8 @@ def train_step(state: State, args: Args) -> tuple[State, tuple[Transition, dict[
     key, collect_key, *loss_keys = jax.random.split(state.key, 5)
     game, new = collect(state.params["actor"], state.game, collect_key, args)
     buffer = jax.tree.map(lambda old, x: jnp.concatenate([old[1:], x[None]]), state.buffer, new)
-    state, metrics = state._replace(buffer=buffer, game=game, key=key), {}
+    state = state._replace(buffer=buffer, game=game, key=key)
+    metrics: dict[str, Array] = {}
     losses = {"visitation": visitation_loss, "critic": critic_loss, "actor": actor_loss}
     for (name, loss), key in zip(losses.items(), loss_keys, strict=True):
         if name in state.params:

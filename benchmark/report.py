@@ -108,7 +108,8 @@ def normalise(game: str, score: Any) -> Any:
 
 def read_curves(path: Path, points: int = 120) -> dict[str, np.ndarray]:
     """Evenly spaced rows only: a Craftax run logs 60 MB."""
-    lines, found = path.read_bytes().splitlines(), defaultdict(dict)  # type: ignore[var-annotated]
+    lines = path.read_bytes().splitlines()
+    found: dict[str, dict[int, float]] = defaultdict(dict)
     for some in lines, [line for line in lines if b'"eval/return"' in line]:
         for i in np.linspace(0, len(some) - 1, min(points, len(some))).round().astype(int):
             row = json.loads(some[i])

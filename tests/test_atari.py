@@ -119,7 +119,7 @@ def test_warmed_up_steps_equal_plain_adam(played):
     state = reppo.init(copy.deepcopy(played.agent), FRAMES, ARGS)
     for field, value in zip(state.data, played.data, strict=True):
         field.copy_(value)
-    state.index[:] = torch.arange(96)
+    state.samples[:] = torch.arange(96)
     adam = torch.optim.Adam(plain.parameters(), ARGS.learning_rate, eps=1e-5)
     for _ in range(3):
         state.train_step()
@@ -133,7 +133,7 @@ def test_warmed_up_steps_equal_plain_adam(played):
 def test_loss_compiles_as_one_graph_in_bfloat16(played):
     reppo.fill_targets(played.data, ARGS)
     agent, batch = copy.deepcopy(played.agent), first_samples(played.data, 32)
-    agent.bfloat16 = True
+    agent.mixed_precision = True
     parts = torch.compile(reppo.loss_fn, fullgraph=True, backend="aot_eager")(agent, batch, ARGS)[1]
     torch.testing.assert_close(parts, reppo.loss_fn(played.agent, batch, ARGS)[1], atol=2e-3, rtol=0.03)
 
@@ -142,12 +142,12 @@ def test_loss_compiles_as_one_graph_in_bfloat16(played):
 def test_captured_step_equals_the_eager_loss(played):
     reppo.fill_targets(played.data, ARGS)
     agent = copy.deepcopy(played.agent).cuda()
-    agent.bfloat16 = True
+    agent.mixed_precision = True
     state = reppo.init(agent, FRAMES.cuda(), ARGS)
     torch.testing.assert_close(agent.state_dict(), played.agent.state_dict(), check_device=False, atol=0, rtol=0)
     for field, value in zip(state.data, played.data, strict=True):
         field.copy_(value)
-    state.index[:] = torch.arange(96)
+    state.samples[:] = torch.arange(96)
     for _ in range(3):
         eager = reppo.loss_fn(agent, first_samples(state.data, 96), ARGS)[1]
         torch.testing.assert_close(state.train_step()[:4], eager, atol=2e-3, rtol=0.03)
