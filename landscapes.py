@@ -239,7 +239,7 @@ def expected_remax_gradient(theta: float, m: float, noise: float) -> float:
     return m * (visits * ((1 - theta) ** (m - 1) * upside - theta ** (m - 1) * (upside - gap))).sum()
 
 
-def two_action_advantage(returns: Array, q: Array, rivals: Array, theta: Array, m: Array) -> Array:
+def two_action_advantage(returns: Array, q: Array, rivals: Array, theta: Array, m: Any) -> Array:
     """EI(R) − Σ π EI(q_a) against `rivals`, as in RePPO. `q` and `rivals` hold LEFT and RIGHT on their first axis."""
     all_low = jnp.where(rivals[0] <= rivals[1], (1 - theta) ** (m - 1), theta ** (m - 1))
     low, high = jnp.minimum(*rivals), jnp.maximum(*rivals)
@@ -280,7 +280,7 @@ def estimates(theta: Array, solved: Corridor, uniform: Array, normal: Array) -> 
         noisy = q + normal * Q_NOISE / math.sqrt(2)
         replaced = jnp.where(jnp.stack([~right, right]), sampled, q)
         critics = [(jnp.where(right, x[1], x[0]), x, x) for x in (q, noisy)] + [(sampled, q, replaced)]
-        advantage = jnp.stack([two_action_advantage(*critic, theta, jnp.array(RETRIES[:, None])) for critic in critics])
+        advantage = jnp.stack([two_action_advantage(R, x, rivals, theta, RETRIES[:, None]) for R, x, rivals in critics])
         return (sampled, later[1] + discount * score * advantage), None
 
     start = 0 * reward[0], jnp.zeros((len(CRITICS), len(RETRIES), tile.shape[1]))

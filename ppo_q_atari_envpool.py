@@ -11,7 +11,7 @@ Shapes: T steps of a rollout, E environments, B samples, K actions.
 
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["envpool>=1.2.5", "imageio[ffmpeg]", "joblib", "numpy", "torch>=2.11", "tqdm", "tyro>=1", "wandb"]
+# dependencies = ["envpool>=1.2.5", "imageio[ffmpeg]", "joblib", "numpy", "torch>=2.13", "tqdm", "tyro>=1", "wandb"]
 # ///
 
 import fcntl
@@ -207,8 +207,12 @@ def loss_fn(agent: Agent, batch: Rollout, args: Args) -> tuple[Tensor, Tensor]:
         error = torch.maximum(error, (old + (new - old).clamp(-args.clip_coef, args.clip_coef) - batch.returns) ** 2)
 
     entropy = -(log_probs.exp() * log_probs).sum(-1)
-    parts = (weight * torch.stack([policy_loss, error / 2, entropy, ratio - 1 - log_ratio])).sum(-1)
-    return parts[0] + args.vf_coef * parts[1] - args.ent_coef * parts[2], parts.detach()
+    loss = policy_loss + args.vf_coef / 2 * error
+    if args.ent_coef:
+        loss = loss - args.ent_coef * entropy
+    with torch.no_grad():
+        parts = (weight * torch.stack([policy_loss, error / 2, entropy, ratio - 1 - log_ratio])).sum(-1)
+    return (weight * loss).sum(), parts
 
 
 @torch.no_grad()
@@ -405,7 +409,7 @@ class Run:
             self.write("config.json", json.dumps({"format": 1, **flags, **about}, indent=1).encode())
         self.finished = (self.folder / "result.json").exists()
         print(f"{'Already finished' if self.finished else device}: {self.folder}", flush=True)
-        if flags["track"] and not (self.finished and any(self.folder.glob("wandb/*/*.wandb"))):
+        if flags["track"] and not (self.folder / "mirrored").exists():
             self.start_wandb()
             if self.finished:
                 self.resume(None)  # uploads a run that was trained without --track
@@ -426,8 +430,11 @@ class Run:
         """Drop the rows logged after the checkpoint, and bring wandb up to date with the others."""
         rows = (self.folder / "metrics.jsonl").read_bytes().splitlines(keepends=True)[:iterations]
         self.metrics.truncate(sum(map(len, rows)))
-        for row in rows[self.tracker.step :] if self.tracker else []:
-            self.tracker.log(json.loads(row))
+        if self.tracker:
+            mirrored = self.tracker.summary.get("global_step", 0)
+            for row in map(json.loads, rows):
+                if row["global_step"] > mirrored:
+                    self.tracker.log(row)
 
     def log(self, row: dict[str, float]) -> None:
         self.metrics.write(json.dumps(row, allow_nan=False).encode() + b"\n")
@@ -458,6 +465,8 @@ class Run:
             print(f"Evaluation return {result['eval_return']:.2f} ({episodes}): {self.folder.name}")
         if self.tracker:
             self.tracker.finish(exit_code=int(not self.finished))
+            if self.finished:
+                (self.folder / "mirrored").touch()
         self.metrics.close()
 
 

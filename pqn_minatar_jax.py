@@ -38,11 +38,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pgx
 import tyro
 from flax.serialization import msgpack_restore, msgpack_serialize
 from jax import Array
-from pgx.experimental import auto_reset
 from tqdm import tqdm
 
 LIBRARIES = ("jax", "flax", "optax", "pgx")
@@ -168,9 +166,10 @@ class Network(nn.Module):
     @nn.compact
     def __call__(self, obs: Array) -> Array:
         dense = partial(nn.Dense, kernel_init=nn.initializers.he_normal())
+        norm = LayerNorm if jax.default_backend() == "cpu" else nn.LayerNorm
         x = dense(16)(windows(obs / 255, 3).reshape(len(obs) * 64, -1))  # binary, yet scaled as in the published PQN
-        x = nn.relu(LayerNorm()(x)).reshape(len(obs), -1)
-        x = nn.relu(LayerNorm()(dense(128)(x)))
+        x = nn.relu(norm()(x)).reshape(len(obs), -1)
+        x = nn.relu(norm()(dense(128)(x)))
         return nn.Dense(self.num_actions)(x)
 
 
@@ -204,7 +203,9 @@ def loss_fn(params: Any, batch: tuple[Transition, Array], args: Args) -> tuple[A
 
 @cache
 def make_env(env_id: Game) -> Any:
-    with jax.ensure_compile_time_eval():  # pgx makes arrays on import, which must not happen inside a trace
+    with jax.ensure_compile_time_eval():  # importing pgx makes arrays: never inside a trace, or before `main` sets up
+        import pgx
+
         return pgx.make(env_id)
 
 
@@ -230,6 +231,8 @@ def new_games(key: Array, count: int, args: Args) -> Games:
 def step_games(games: Games, action: Array, key: Array, args: Args) -> tuple[Games, Array, Array, dict[str, Array]]:
     """Step, and restart what ended. Returns the games, reward, done, and totals over the episodes that ended."""
     game = make_env(args.env_id)
+    from pgx.experimental import auto_reset
+
     env = jax.vmap(auto_reset(game.step, game.init))(games.env, action, jax.random.split(key, len(action)))
     reward, done = env.rewards[:, 0], env.terminated
     score, length = games.score + reward, games.length + 1
@@ -359,7 +362,7 @@ class Run:
             self.write("config.json", json.dumps({"format": 1, **flags, **about}, indent=1).encode())
         self.finished = (self.folder / "result.json").exists()
         print(f"{'Already finished' if self.finished else device}: {self.folder}", flush=True)
-        if flags["track"] and not (self.finished and any(self.folder.glob("wandb/*/*.wandb"))):
+        if flags["track"] and not (self.folder / "mirrored").exists():
             self.start_wandb()
             if self.finished:
                 self.resume(None)  # uploads a run that was trained without --track
@@ -380,8 +383,11 @@ class Run:
         """Drop the rows logged after the checkpoint, and bring wandb up to date with the others."""
         rows = (self.folder / "metrics.jsonl").read_bytes().splitlines(keepends=True)[:iterations]
         self.metrics.truncate(sum(map(len, rows)))
-        for row in rows[self.tracker.step :] if self.tracker else []:
-            self.tracker.log(json.loads(row))
+        if self.tracker:
+            mirrored = self.tracker.summary.get("global_step", 0)
+            for row in map(json.loads, rows):
+                if row["global_step"] > mirrored:
+                    self.tracker.log(row)
 
     def log(self, row: dict[str, float]) -> None:
         self.metrics.write(json.dumps(row, allow_nan=False).encode() + b"\n")
@@ -412,6 +418,8 @@ class Run:
             print(f"Evaluation return {result['eval_return']:.2f} ({episodes}): {self.folder.name}")
         if self.tracker:
             self.tracker.finish(exit_code=int(not self.finished))
+            if self.finished:
+                (self.folder / "mirrored").touch()
         self.metrics.close()
 
 

@@ -484,7 +484,7 @@ class Run:
             self.write("config.json", json.dumps({"format": 1, **flags, **about}, indent=1).encode())
         self.finished = (self.folder / "result.json").exists()
         print(f"{'Already finished' if self.finished else device}: {self.folder}", flush=True)
-        if flags["track"] and not (self.finished and any(self.folder.glob("wandb/*/*.wandb"))):
+        if flags["track"] and not (self.folder / "mirrored").exists():
             self.start_wandb()
             if self.finished:
                 self.resume(None)  # uploads a run that was trained without --track
@@ -505,8 +505,11 @@ class Run:
         """Drop the rows logged after the checkpoint, and bring wandb up to date with the others."""
         rows = (self.folder / "metrics.jsonl").read_bytes().splitlines(keepends=True)[:iterations]
         self.metrics.truncate(sum(map(len, rows)))
-        for row in rows[self.tracker.step :] if self.tracker else []:
-            self.tracker.log(json.loads(row))
+        if self.tracker:
+            mirrored = self.tracker.summary.get("global_step", 0)
+            for row in map(json.loads, rows):
+                if row["global_step"] > mirrored:
+                    self.tracker.log(row)
 
     def log(self, row: dict[str, float]) -> None:
         self.metrics.write(json.dumps(row, allow_nan=False).encode() + b"\n")
@@ -537,6 +540,8 @@ class Run:
             print(f"Evaluation return {result['eval_return']:.2f} ({episodes}): {self.folder.name}")
         if self.tracker:
             self.tracker.finish(exit_code=int(not self.finished))
+            if self.finished:
+                (self.folder / "mirrored").touch()
         self.metrics.close()
 
 

@@ -53,7 +53,7 @@ run_job() {
   echo "Running $1"
   command_of "$1" >> "$log"
   CUDA_VISIBLE_DEVICES=${gpus:+${devices[slot % ${#devices[@]}]}} bash -c "$(command_of "$1")" >> "$log" 2>&1 || return 0
-  sed -n 's/^Evaluation return .*: //p' "$log" > "$log.done"
+  sed -n 's/.*Evaluation return .*: //p' "$log" > "$log.done"
 }
 
 run_here() {

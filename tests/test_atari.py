@@ -130,20 +130,18 @@ def test_warmed_up_steps_equal_plain_adam(played):
     torch.testing.assert_close(state.agent.state_dict(), plain.state_dict(), atol=5e-5, rtol=0)
 
 
-def test_loss_compiles_as_one_graph_in_bfloat16(played):
-    reppo.fill_targets(played.data, ARGS)
-    agent, batch = copy.deepcopy(played.agent), first_samples(played.data, 32)
-    agent.mixed_precision = True
-    parts = torch.compile(reppo.loss_fn, fullgraph=True, backend="aot_eager")(agent, batch, ARGS)[1]
-    torch.testing.assert_close(parts, reppo.loss_fn(played.agent, batch, ARGS)[1], atol=2e-3, rtol=0.03)
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_captured_step_equals_the_eager_loss(played):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def test_compiled_step_equals_the_eager_loss(played, device, monkeypatch):
+    if device == "cpu":  # shows that the step traces as one graph, in bfloat16
+        compile = torch.compile(fullgraph=True, backend="aot_eager")
+        monkeypatch.setattr(torch, "compile", lambda disable: compile)
     reppo.fill_targets(played.data, ARGS)
-    agent = copy.deepcopy(played.agent).cuda()
+    agent = copy.deepcopy(played.agent).to(device)
     agent.mixed_precision = True
-    state = reppo.init(agent, FRAMES.cuda(), ARGS)
+    state = reppo.init(agent, FRAMES.to(device), ARGS)
     torch.testing.assert_close(agent.state_dict(), played.agent.state_dict(), check_device=False, atol=0, rtol=0)
     for field, value in zip(state.data, played.data, strict=True):
         field.copy_(value)
@@ -235,3 +233,12 @@ def test_the_papers_other_games(game, tmp_path):
     agent = ppo.Agent(envpool.make_spec(f"{game}-v5").action_space.n, "ppo_v")
     agent.load_state_dict(torch.load(folder / "weights.pt", weights_only=True))
     assert read(folder, "result")["global_step"] == 32
+
+
+def test_loss_is_the_weighted_sum_of_its_logged_parts(played):
+    reppo.fill_targets(played.data, ARGS)
+    batch, args = first_samples(played.data, 96), replace(ARGS, ent_coef=0.1, vf_coef=0.3, clip_vloss=False)
+    loss, (policy, value, entropy, _) = reppo.loss_fn(played.agent, batch, args)
+    error = (batch.q[torch.arange(96), batch.action] - batch.returns)[batch.valid]
+    torch.testing.assert_close(value, (error**2).mean() / 2, atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(loss, policy + 0.3 * value - 0.1 * entropy)

@@ -59,6 +59,7 @@ def test_evaluation_ends_without_a_time_limit(tmp_path):
     [
         ("--env-id Pendulum-v1", "needs Discrete"),
         ("--env-id no_such_module:Env-v0", "no_such_module"),
+        ("--env-id minigrid:MiniGrid-Empty-5x5-v0", "cannot be flattened"),
         ("--env-id Dies-v0 --capture-video", "rgb_array"),
     ],
 )

@@ -177,3 +177,10 @@ def test_settings_get_their_own_folder_and_incidental_flags_do_not():
     assert name() == name(track=True, checkpoint_every=1.0, capture_video=True, output_dir="elsewhere")
     assert len({name(), name(m=0.9000001), name(seed=2), name(ent_coef=0.01), name(script="my_fork")}) == 5
     assert name(env_id="../a/b:c").startswith(".._a_b_c__reppo")
+
+
+def test_importing_a_script_leaves_jax_unstarted():
+    """`main` turns off JAX's preallocation of the GPU, which it can do only before the backend starts."""
+    scripts = ", ".join(script for script in TINY if script.endswith("_jax"))
+    check = f"import {scripts}, jax._src.xla_bridge as bridge; assert not bridge.backends_are_initialized()"
+    subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)
