@@ -9,6 +9,7 @@ import csv
 import json
 import re
 import sys
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -87,6 +88,10 @@ class Method:
     settings: dict[str, Any]
     runs: dict[str, dict[int, Run]] = field(default_factory=dict)  # by game, then seed
     label: str = ""
+
+    @property
+    def wrapped(self) -> str:
+        return textwrap.fill(self.label, 60)
 
     def all_runs(self) -> list[Run]:
         return [run for seeds in self.runs.values() for run in seeds.values()]
@@ -216,8 +221,9 @@ def style(i: int) -> dict[str, Any]:
 
 def plot_intervals(title: str, panels: Iterable[str], rows: dict[Method, np.ndarray]) -> Figure:
     panels = list(panels)
-    width = 3 * len(panels) + 1 + 0.075 * max(len(method.label) for method in rows)
-    figure = Figure((max(width, 7), 1.2 + 0.3 * len(rows)), layout="constrained")
+    width = 3 * len(panels) + 1 + 0.075 * min(60, max(len(method.label) for method in rows))
+    lines = max(method.wrapped.count("\n") + 1 for method in rows)
+    figure = Figure((max(width, 7), 1.2 + (0.15 + 0.13 * lines) * len(rows)), layout="constrained")
     for i, axes in enumerate(figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]):
         point, low, high = np.array([estimate[:, i] for estimate in rows.values()]).T
         colors = ["C1" if method.settings["algo"] == "reppo" else "C0" for method in rows]
@@ -225,7 +231,7 @@ def plot_intervals(title: str, panels: Iterable[str], rows: dict[Method, np.ndar
         axes.scatter(point, range(len(rows)), s=160, c="black", marker="|")
         axes.use_sticky_edges = False
         axes.set(xlabel=panels[i], ylim=(len(rows) - 0.5, -0.5))
-        axes.set_yticks(range(len(rows)), [method.label for method in rows])
+        axes.set_yticks(range(len(rows)), [method.wrapped for method in rows])
         axes.grid(axis="x", alpha=0.3)
     figure.suptitle(title)
     return figure
@@ -250,7 +256,7 @@ def plot_curves(metric: str, methods: list[Method]) -> Figure | None:
                 steps = np.unique(np.concatenate([x[0] for x in curves]))
                 values = np.array([np.interp(steps, *x) for x in curves])
                 mean = values.mean(0)
-                (lines[method.label],) = axes.plot(steps, mean, linewidth=1.2, **style(i))
+                (lines[method.wrapped],) = axes.plot(steps, mean, linewidth=1.2, **style(i))
                 if len(values) > 1:
                     error = values.std(0, ddof=1) / np.sqrt(len(values))
                     axes.fill_between(steps, mean - error, mean + error, color=style(i)["color"], alpha=0.2, lw=0)
@@ -265,7 +271,7 @@ def plot_profiles(matrices: dict[Method, np.ndarray], resamples: int) -> Figure:
     axes = figure.add_subplot(xlabel="score τ", ylabel="share of runs above τ", title="Performance profiles")
     for i, (method, matrix) in enumerate(matrices.items()):
         share, low, high = bootstrap(lambda x: (x.reshape(-1, 1) > thresholds).mean(0), [matrix], resamples)
-        axes.plot(thresholds, share, label=method.label, **style(i))
+        axes.plot(thresholds, share, label=method.wrapped, **style(i))
         axes.fill_between(thresholds, low, high, color=style(i)["color"], alpha=0.12, lw=0)
     figure.legend(loc="outside lower center", ncols=2, fontsize="small", frameon=False)
     return figure
@@ -327,8 +333,9 @@ def table(header: list[str], rows: list[list[Any]]) -> str:
 def describe_runs(game: str, runs: list[Run]) -> str:
     scores = np.array([run.score for run in runs])
     scores = normalise(game, scores) if suite_of(game).startswith("Craftax") else scores
-    spread = f" ({scores.std(ddof=1):.3g})" if len(runs) > 1 else ""
-    return f"{scores.mean():.5g}{spread}, n={len(runs)}"
+    digits = 0 if abs(scores).max() >= 1000 else 2
+    spread = f" ({scores.std(ddof=1):.{digits}f})" if len(runs) > 1 else ""
+    return f"{scores.mean():.{digits}f}{spread}, n={len(runs)}"
 
 
 def report_suite(suite: str, methods: list[Method], output: Path, resamples: int, notes: list[str]) -> list[str]:

@@ -82,7 +82,7 @@ def test_table_1_sweeps_ablations_and_odd_names(tmp_path):
             write_run(tmp_path, "Craftax-Symbolic-v1", seed, score, m=m)
         write_run(tmp_path, "Craftax-Symbolic-v1", seed, score, m=1.2, replace_q=False)
     write_run(tmp_path, "my:Env-v0", 1, -3.0, algo="=a|$\\b$")
-    assert "| RePPO m=3 | 15 (7.07), n=2 |" in page(tmp_path)
+    assert "| RePPO m=3 | 15.00 (7.07), n=2 |" in page(tmp_path)
     assert "| =a\\|\\$\\\\b\\$ |" in (tmp_path / "report/report.md").read_text()
     assert list(csv.reader((tmp_path / "report/scores.csv").read_text().splitlines()))[-1][:4] == [
         "'=a|$\\b$",
