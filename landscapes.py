@@ -264,11 +264,11 @@ def walk(theta: Array, uniform: Array) -> tuple[Array, Array]:
 @jax.jit
 def estimates(theta: Array, solved: Corridor, uniform: Array, normal: Array) -> tuple[Array, Array]:
     """Gradient estimates from BATCH episodes each: REINFORCE's (3 objectives, n), and ReMax's (critics, retries, n)."""
-    tile, right = walk(theta, uniform)
+    (tile, right), discounts = walk(theta, uniform), GAMMA ** jnp.arange(T)  # JAX may hold DISCOUNT in float32
     score, reward = jnp.where(right, 1 / theta, -1 / (1 - theta)), 1.0 * (tile == TILES - 1)
     state_bonus = -jnp.log(solved.visits.sum(0) / solved.visits.sum())[tile]
     action_bonus = jnp.where(right, -jnp.log(theta), -jnp.log(1 - theta))
-    shaped = [(DISCOUNT[:, None] * (reward + BONUS_WEIGHT * x)).sum(0) for x in (0, state_bonus, action_bonus)]
+    shaped = [(discounts[:, None] * (reward + BONUS_WEIGHT * x)).sum(0) for x in (0, state_bonus, action_bonus)]
     centred = jnp.stack(shaped).reshape(3, -1, BATCH)
     centred -= centred.mean(-1, keepdims=True)
     centred *= abs(centred) > 1e-12  # equal returns give no gradient, not rounding residue
@@ -284,7 +284,7 @@ def estimates(theta: Array, solved: Corridor, uniform: Array, normal: Array) -> 
         return (sampled, later[1] + discount * score * advantage), None
 
     start = 0 * reward[0], jnp.zeros((len(CRITICS), len(RETRIES), tile.shape[1]))
-    remax = jax.lax.scan(step, start, (DISCOUNT, solved.q, tile, right, score, reward, normal), reverse=True)[0][1]
+    remax = jax.lax.scan(step, start, (discounts, solved.q, tile, right, score, reward, normal), reverse=True)[0][1]
     return plain, RETRIES[:, None] * remax.reshape(*remax.shape[:2], -1, BATCH).mean(-1)
 
 

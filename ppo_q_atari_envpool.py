@@ -141,7 +141,8 @@ def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
 
 def patches(obs: Tensor) -> Tensor:
     """`pixel_unshuffle(obs, 4)`, channels last. A 2×2 convolution of it is a faster 8×8 convolution of stride 4."""
-    return obs.reshape(-1, 4, 21, 4, 21, 4).permute(0, 2, 4, 1, 3, 5).reshape(-1, 21, 21, 64).permute(0, 3, 1, 2)
+    words = obs.contiguous().view(torch.int32).reshape(-1, 4, 21, 4, 21)  # four pixels of a row move as one
+    return words.permute(0, 2, 4, 1, 3).reshape(-1, 21, 21, 16).view(torch.uint8).permute(0, 3, 1, 2)
 
 
 class Agent(nn.Module):

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 
 import envpool
 import numpy as np
@@ -108,9 +109,9 @@ def test_lambda_returns_with_an_end_at_each_position(truncation):
 
 
 def test_first_layer_is_the_nature_convolution():
-    obs, kernel = torch.rand(3, 4, 84, 84), torch.randn(32, 4, 8, 8)
-    fast = nn.functional.conv2d(reppo.patches(obs), nn.functional.pixel_unshuffle(kernel, 4))
-    torch.testing.assert_close(fast, nn.functional.conv2d(obs, kernel, stride=4), atol=1e-4, rtol=1e-4)
+    obs, kernel = torch.randint(255, (3, 4, 84, 84), dtype=torch.uint8), torch.randn(32, 4, 8, 8)
+    fast = nn.functional.conv2d(reppo.patches(obs) / 255, nn.functional.pixel_unshuffle(kernel, 4))
+    torch.testing.assert_close(fast, nn.functional.conv2d(obs / 255, kernel, stride=4), atol=1e-4, rtol=1e-4)
 
 
 def test_warmed_up_steps_equal_plain_adam(played):
@@ -136,8 +137,8 @@ NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def test_compiled_step_equals_the_eager_loss(played, device, monkeypatch):
     if device == "cpu":  # shows that the step traces as one graph, in bfloat16
-        compile = torch.compile(fullgraph=True, backend="aot_eager")
-        monkeypatch.setattr(torch, "compile", lambda disable: compile)
+        trace = partial(torch.compile, fullgraph=True, backend="aot_eager")
+        monkeypatch.setattr(torch, "compile", lambda disable: trace)
     reppo.fill_targets(played.data, ARGS)
     agent = copy.deepcopy(played.agent).to(device)
     agent.mixed_precision = True
