@@ -14,6 +14,7 @@ Shapes: T steps of a rollout, E environments, B samples, K actions, N reference 
 # dependencies = ["envpool>=1.2.5", "imageio[ffmpeg]", "joblib", "numpy", "torch>=2.13", "tqdm", "tyro>=1", "wandb"]
 # ///
 
+import ctypes
 import fcntl
 import hashlib
 import io
@@ -532,6 +533,14 @@ def evaluation_due(iterations: int, args: Args) -> bool:
     return passed or iterations == args.num_iterations
 
 
+def keep_freed_memory() -> None:
+    """Otherwise glibc gives back each minibatch's activations, and page faults take a quarter of a CPU update."""
+    if sys.platform == "linux":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 def train(run: Run, agent: Agent, args: Args, device: torch.device) -> None:
     started = time.perf_counter()
     state = init(agent, torch.zeros(4, 84, 84, dtype=torch.uint8, device=device), args)
@@ -573,6 +582,7 @@ def main(args: Args) -> None:
     run = Run({"algo": "reppo", **asdict(args)}, torch.cuda.get_device_name() if cuda else "cpu")
 
     torch.manual_seed(args.seed)
+    keep_freed_memory()
     torch.backends.cudnn.benchmark = True
     agent = Agent(envpool.make_spec(args.env_id).action_space.n).to(device)
     agent.mixed_precision = cuda and torch.cuda.is_bf16_supported(including_emulation=False)

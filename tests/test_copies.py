@@ -30,7 +30,7 @@ SHARED = {
     " env_seeds serialize",
     "reppo_(atari|gymnasium)": "fill_targets",
     "atari": "Rollout State patches act graphed make_envs Pool make_pools adam_tensors init rollout update evaluate"
-    " save_checkpoint load_checkpoint train",
+    " save_checkpoint load_checkpoint keep_freed_memory train",
     "_jax": "pick save_checkpoint load_checkpoint restore over_runs gpu_bytes one_run train train_all",
     "minatar|craftax": "Games fast_dtype expected_improvement remax_advantage lambda_returns ppo_loss learning_rate"
     " descend novelty main",
