@@ -3,7 +3,7 @@
 export JOBS_PER_GPU=${JOBS_PER_GPU:-3} # one trains while the others compile or evaluate
 
 for game in breakout asterix freeway space_invaders; do
-  on="--env-id minatar-$game --num-seeds 10"
+  on="--env-id minatar-$game --num-seeds 10 --eval-every 1e6" # Figure 8 plots greedy returns
   echo "reppo_minatar_jax.py $on --m 1.2 1.4"
   echo "reppo_minatar_jax.py $on --m 1.2 1.4 --ent-coef 0.01"
   for entropy in 0 0.01; do
