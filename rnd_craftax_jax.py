@@ -129,7 +129,7 @@ class Args:
 
     @property
     def num_worlds(self) -> int:
-        """Fresh worlds for each rollout: enough while episodes average 64 steps. A random policy's last about 200."""
+        """Fresh worlds for each rollout: enough while episodes average 64 steps. Early ones last over twice that."""
         return self.num_envs * math.ceil(self.num_steps / 64)
 
     @property
