@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import pytest
 
@@ -14,3 +16,14 @@ def compilation_cache(tmp_path_factory):
 
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("jax"))
     jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+
+
+@pytest.fixture(autouse=True)
+def unload_programs():
+    """Each compiled program holds thousands of memory mappings, and XLA crashes at Linux's limit of 65,530."""
+    yield
+    if Path("/proc/self/maps").read_text().count("\n") > 20_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
