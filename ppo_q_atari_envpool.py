@@ -501,7 +501,7 @@ def check_sizes(args: Args, runs: int, gpu_memory: int) -> None:
         sys.exit(f"--total-timesteps {args.total_timesteps} is less than {one_rollout}")
     need, have = runs * args.memory_bytes, gpu_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if need > have:
-        lower = "--num-seeds or the number of --m values" if runs > 1 else "--num-envs, --num-steps or --minibatch-size"
+        lower = "--num-seeds, or the runs in a command" if runs > 1 else "--num-envs, --num-steps or --minibatch-size"
         sys.exit(f"This needs about {need / 1e9:.1f} GB, and the device has {have / 1e9:.1f} GB. Lower {lower}.")
 
 

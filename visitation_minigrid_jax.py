@@ -629,7 +629,7 @@ def train_all(runs: list[Run], args: Args) -> None:
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            sys.exit("The device ran out of memory. Lower --num-seeds, the number of --m values or --num-envs.")
+            sys.exit("The device ran out of memory. Lower --num-seeds, the runs in a command, or --minibatch-size.")
 
 
 SWEPT = ("seed",)  # the arguments of `init`, in which the runs of one command differ
