@@ -146,6 +146,17 @@ def patches(obs: Tensor) -> Tensor:
     return words.permute(0, 2, 4, 1, 3).reshape(-1, 21, 21, 16).view(torch.uint8).permute(0, 3, 1, 2)
 
 
+class FirstLayer(nn.Conv2d):
+    """The Nature CNN's 8×8 convolution of stride 4, from uint8 frames. Its weight is stored in the 2×2 form."""
+
+    def forward(self, obs: Tensor) -> Tensor:
+        weight = self.weight / 255  # cheaper than scaling every frame
+        if torch.is_autocast_enabled(obs.device.type):
+            return nn.functional.conv2d(patches(obs).bfloat16(), weight, self.bias)  # bfloat16 holds 0..255 exactly
+        pixels = obs.to(torch.float32, memory_format=torch.channels_last)
+        return nn.functional.conv2d(pixels, nn.functional.pixel_shuffle(weight, 4), self.bias, stride=4)
+
+
 class Agent(nn.Module):
     """The Nature CNN: uint8 frames (B, 4, 84, 84) -> logits (B, K) and Q-values (B, K)."""
 
@@ -153,9 +164,9 @@ class Agent(nn.Module):
         super().__init__()
         self.mixed_precision = False  # bfloat16 in the trunk
         self.trunk = nn.Sequential(
-            *(orthogonal(nn.Conv2d(64, 32, 2)), nn.ReLU(inplace=True)),
+            *(orthogonal(FirstLayer(64, 32, 2)), nn.ReLU(inplace=True)),
             *(orthogonal(nn.Conv2d(32, 64, 4, stride=2)), nn.ReLU(inplace=True)),
-            *(orthogonal(nn.Conv2d(64, 64, 3)), nn.ReLU(inplace=True), nn.Flatten()),
+            *(orthogonal(nn.Conv2d(64, 64, 3)), nn.Flatten(), nn.ReLU()),
             *(orthogonal(nn.Linear(64 * 7 * 7, 512)), nn.ReLU(inplace=True)),
         ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.actor = orthogonal(nn.Linear(512, num_actions), 0.01)
@@ -163,7 +174,7 @@ class Agent(nn.Module):
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         with torch.autocast(obs.device.type, torch.bfloat16, enabled=self.mixed_precision, cache_enabled=False):
-            hidden = self.trunk(patches(obs).float().div_(255)).float()
+            hidden = self.trunk(obs).float()
         return self.actor(hidden), self.critic(hidden)
 
 
@@ -308,8 +319,9 @@ class Pool:
 
 
 def make_pools(agent: Agent, args: Args, iteration: int, device: torch.device) -> list[Pool]:
-    """Two halves, so that one emulates while the network acts for the other. A resumed run gets new seeds."""
-    seeds, half = env_seeds(args, iteration * args.num_envs, args.num_envs), (args.num_envs + 1) // 2
+    """On a GPU two halves, so that one emulates while the network acts for the other. A resumed run gets new seeds."""
+    seeds = env_seeds(args, iteration * args.num_envs, args.num_envs)
+    half = math.ceil(args.num_envs / 2) if device.type == "cuda" else args.num_envs
     torch.manual_seed(seeds[0])
     halves = [slice(start, start + half) for start in range(0, args.num_envs, half)]
     return [Pool(make_envs(args, seeds[columns], stack_num=1), columns, agent, device) for columns in halves]
@@ -533,6 +545,13 @@ def evaluation_due(iterations: int, args: Args) -> bool:
     return passed or iterations == args.num_iterations
 
 
+def has_native_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
 def keep_freed_memory() -> None:
     """Otherwise glibc gives back each minibatch's activations, and page faults take a quarter of a CPU update."""
     if sys.platform == "linux":
@@ -585,7 +604,7 @@ def main(args: Args) -> None:
     keep_freed_memory()
     torch.backends.cudnn.benchmark = True
     agent = Agent(envpool.make_spec(args.env_id).action_space.n).to(device)
-    agent.mixed_precision = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    agent.mixed_precision = has_native_bfloat16(device)
     if not run.finished:
         train(run, agent, args, device)
     if args.capture_video:
