@@ -676,6 +676,7 @@ def main(args: Args) -> None:
     os.environ.setdefault("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")  # starts ffmpeg without a fork, unsafe beside JAX
     default_cache = str(Path.home() / ".cache/reppo")
     jax.config.update("jax_compilation_cache_dir", os.environ.get("JAX_COMPILATION_CACHE_DIR", default_cache))
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # jobs that share those caches can crash
     device, seeds = jax.devices()[0].device_kind, range(args.seed, args.seed + args.num_seeds)
     check_sizes(args, len(variants(args)) * len(seeds), gpu_bytes("bytes_limit"))
     runs = [Run(flags | {"seed": seed}, device) for flags in variants(args) for seed in seeds]
