@@ -1,8 +1,7 @@
 """RePPO on MinAtar: PPO whose policy maximises the best of m retries, and so explores with no bonus.
 
 Algorithm 1 of Nishimori et al., "Emergence of Exploration in Policy Gradient Reinforcement Learning via Retrying"
-(arXiv 2606.00151), with Table 2 as the defaults. Equation numbers are the paper's. Everything down to `evaluate` is
-written for one run; `train` maps it over seeds and values of m.
+(arXiv 2606.00151), with Table 2 as the defaults. Equation numbers are the paper's.
 
     python reppo_minatar_jax.py --env-id minatar-breakout --m 1.2 1.4 --num-seeds 10
     python reppo_minatar_jax.py --env-id minatar-asterix --algo ppo_v --gae-lambda 0.95 --ent-coef 0.01
@@ -12,58 +11,95 @@ Shapes: T steps of a rollout, E environments, B samples, K actions, N reference 
 
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["flax", "imageio[ffmpeg]", "jax>=0.10", "numpy", "optax", "pgx>=2.6", "tqdm", "tyro>=1", "wandb"]
+# dependencies = [
+#     "filelock",
+#     "flax",
+#     "imageio[ffmpeg]",
+#     "jax>=0.10",
+#     "joblib",
+#     "numpy",
+#     "optax",
+#     "pgx>=2.6",
+#     "psutil",
+#     "tqdm",
+#     "tyro>=1",
+#     "wandb",
+# ]
 # ///
 
-import fcntl
+import argparse
+import ast
+import colorsys
+import errno
 import hashlib
 import json
 import math
 import os
 import re
+import shlex
+import shutil
+import signal
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, fields
 from functools import cache, partial
 from importlib.metadata import version
-from itertools import zip_longest
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, SupportsFloat, TypeVar, get_args, get_origin
 
+import filelock
 import flax.linen as nn
-import imageio.v2 as imageio
 import jax
 import jax.numpy as jnp
+import joblib
 import numpy as np
 import optax
+import psutil
 import tyro
 from flax.serialization import msgpack_restore, msgpack_serialize
+from flax.typing import VariableDict as Params
 from jax import Array
+from jax.tree_util import keystr
+from optax import OptState
 from tqdm import tqdm
 
-LIBRARIES = ("jax", "flax", "optax", "pgx")
-Game = Literal["minatar-asterix", "minatar-breakout", "minatar-freeway", "minatar-seaquest", "minatar-space_invaders"]
+if TYPE_CHECKING:
+    import pgx
 
 
-def number(kind: type, wanted: str, allowed: Callable[[float], bool]) -> Any:
-    """A numeric flag that accepts 1e7, and refuses NaN and values out of range."""
+def number(kind: type, low: float, high: float) -> tyro.constructors.PrimitiveConstructorSpec:
+    """A flag that takes a number from `low` to `high`. A whole number may be written as 1e7."""
 
-    def parse(words: list[str]) -> Any:
+    def parse(words: list[str]) -> float:
         value = float(words[0])
-        if not (math.isfinite(value) and allowed(value) and kind(value) == value):
-            raise ValueError(f"expected {wanted}, got {words[0]}")
+        if not low <= value <= high or kind(value) != value:
+            raise ValueError(f"expected {'a whole' if kind is int else 'a'} number from {low:g} to {high:g}")
         return kind(value)
 
-    return tyro.constructors.PrimitiveConstructorSpec(1, kind.__name__.upper(), parse, allowed, lambda x: [str(x)])
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=f"{low:g}..{high:g}" if kind is int else "FLOAT",
+        instance_from_str=parse,
+        is_instance=lambda value: isinstance(value, int | float),
+        str_from_instance=lambda value: [str(value)],
+    )
 
 
-Count = Annotated[int, number(int, "a whole number from 1 to 1e12", lambda x: 1 <= x <= 1e12)]
-Whole = Annotated[int, number(int, "a whole number from 0 to 2e9", lambda x: 0 <= x <= 2e9)]
-Positive = Annotated[float, number(float, "a number above 0", lambda x: x > 0)]
-NonNegative = Annotated[float, number(float, "a number of at least 0", lambda x: x >= 0)]
-Fraction = Annotated[float, number(float, "a number from 0 to 1", lambda x: 0 <= x <= 1)]
+Count = Annotated[int, number(int, 1, 1_000_000)]
+SmallCount = Annotated[int, number(int, 1, 1000)]
+LargeCount = Annotated[int, number(int, 1, 1e12)]
+Whole = Annotated[int, number(int, 0, 2e9)]
+Steps = Annotated[int, number(int, 0, 1e12)]
+Positive = Annotated[float, number(float, 1e-30, 1e30)]
+NonNegative = Annotated[float, number(float, 0, 1e30)]
+Fraction = Annotated[float, number(float, 0, 1)]
+
+Game = Literal["minatar-asterix", "minatar-breakout", "minatar-freeway", "minatar-seaquest", "minatar-space_invaders"]
+MAX_BATCH_SIZE = 2**24  # steps in a rollout, which then takes about 10 GB
 
 
 @dataclass(frozen=True)
@@ -76,15 +112,15 @@ class Args:
     use_baseline: bool = True  # subtract RePPO's baseline; Figure 7 turns it off
     replace_q: bool = True  # use RePPO's Q-replacement; Figure 7 turns it off
     seed: Whole = 1  # the first seed
-    num_seeds: Count = 1  # consecutive seeds to train together
-    total_timesteps: Count = 10_000_000  # steps of each run, rounded down to whole rollouts
+    num_seeds: SmallCount = 1  # consecutive seeds to train
+    total_timesteps: Steps = 10_000_000  # steps of each run, rounded down to whole rollouts; 0 with --load evaluates
 
     learning_rate: Positive = 3e-4  # the optimiser's step size
     anneal_lr: bool = False  # lower the learning rate linearly to 0
     num_envs: Count = 1024  # episodes played in parallel in each run
     num_steps: Count = 128  # steps of each environment in a rollout
     minibatch_size: Count = 1024  # samples in a gradient step
-    update_epochs: Count = 3  # passes over each rollout
+    update_epochs: SmallCount = 3  # passes over each rollout
     gamma: Fraction = 0.99  # discount
     gae_lambda: Fraction = 0.8  # λ of the λ-return; the paper's PPO-V and PPO-Q use 0.95
     clip_coef: Positive = 0.2  # PPO's clipping range
@@ -94,16 +130,35 @@ class Args:
     vf_coef: NonNegative = 0.5  # weight of the critic's loss
     max_grad_norm: Positive = 0.5  # gradients are clipped to this norm
 
-    eval_every: Whole = 0  # steps between evaluations; 0 = only at the end
-    eval_episodes: Count = 100  # greedy episodes in an evaluation
-    eval_max_steps: Count = 30_000  # steps after which an evaluation episode is cut off
+    eval_every: Steps = 0  # steps between evaluations; 0 = only at the end
+    eval_episodes: Count = 100  # episodes in an evaluation
+    eval_max_steps: LargeCount = 30_000  # steps after which an evaluation episode is cut off
+    eval_policy: Literal["greedy", "sampled"] = "greedy"  # take the likeliest action, or sample one as in training
 
+    exp_name: str | None = None  # the method's name in folders, on wandb and in the report
+    load: str | None = None  # start from the weights and settings of this run's folder
+    same_code_as: str | None = None  # after an edit that changes no result, carry on with the runs of this code
     output_dir: str = "runs"  # each run's folder is made below this one
     checkpoint_every: NonNegative = 60.0  # seconds between checkpoints
     track: bool = False  # mirror the metrics to wandb
     wandb_project_name: str = "reppo"  # project for --track
     wandb_entity: str | None = None  # team or user for --track
     capture_video: bool = False  # record one episode of each trained policy
+
+    def __post_init__(self) -> None:
+        one_rollout = f"one rollout, --num-envs × --num-steps = {self.batch_size}"
+        if self.batch_size > MAX_BATCH_SIZE:
+            sys.exit(f"The limit is {MAX_BATCH_SIZE} steps in {one_rollout}")
+        if self.batch_size % self.minibatch_size:
+            sys.exit(f"--minibatch-size {self.minibatch_size} does not divide {one_rollout}")
+        if self.num_iterations == 0 and (self.total_timesteps or not self.load):
+            sys.exit(f"--total-timesteps {self.total_timesteps} is less than {one_rollout}")
+        if self.minibatch_size == 1 and self.norm_adv:
+            sys.exit("--minibatch-size 1 learns nothing, because one advantage normalises to 0")
+        if not self.m:
+            sys.exit("--m needs at least one value")
+        if self.algo != "reppo" and (self.m != Args.m or not self.use_baseline or not self.replace_q):
+            sys.exit(f"--m, --no-use-baseline and --no-replace-q are for --algo reppo, not {self.algo}")
 
     @property
     def batch_size(self) -> int:
@@ -113,542 +168,1228 @@ class Args:
     def num_iterations(self) -> int:
         return self.total_timesteps // self.batch_size
 
-    @property
-    def memory_bytes(self) -> float:
-        """Roughly, for one run: the rollout, then the activations."""
-        stored = math.prod(make_env(self.env_id).observation_shape) + 400
-        return stored * self.batch_size + 4e4 * (max(self.num_envs, self.minibatch_size) + self.eval_episodes)
+
+# ---- The method ----
+
+Obs = Array  # (..., 10, 10, C) of bool
+Metrics = dict[str, Array]
+Minibatch = TypeVar("Minibatch")
 
 
-class Games(NamedTuple):
-    """E episodes in progress."""
+def expected_improvement(returns: Array, q: Array, probs: Array, m: Array | float) -> Array:
+    """EI_m(R) = E[(R − best q of m − 1 draws from π)₊], Eq. 10. (B, N), (B, K), (B, K) -> (B, N)"""
+    index = jnp.arange(q.shape[-1])
+    own_q = q[:, :, None]
+    other_q = q[:, None, :]
+    is_below = (other_q < own_q) | ((other_q == own_q) & (index < index[:, None]))  # (B, K, K)
+    mass_below = (is_below * probs[:, None, :]).sum(-1)
+    rank = is_below.sum(-1)
+    best_at_most = jnp.where(rank == len(index) - 1, 1.0, jnp.clip(mass_below + probs, 1e-8, 1) ** (m - 1))
+    best_below = jnp.where(rank == 0, 0.0, jnp.clip(mass_below, 1e-8, 1) ** (m - 1))
+    weight = best_at_most - best_below  # P(best of m − 1 draws = q_i)
+    gain = jnp.maximum(returns[:, :, None] - other_q, 0)  # (B, N, K)
+    return (weight[:, None, :] * gain).sum(-1)
 
-    env: Any
-    score: Array
-    length: Array
+
+def remax_advantage(
+    returns: Array,
+    q: Array,
+    probs: Array,
+    action: Array,
+    m: Array | float,
+    use_baseline: bool = True,
+    replace_q: bool = True,
+) -> Array:
+    """A₊ = EI_m(R) − Σ_a π_a EI_m(q_a), Section 4.3. (B,), (B, K), (B, K), (B,) -> (B,)"""
+    rivals = q
+    if replace_q:  # Q-replacement: an action cannot improve on itself
+        is_taken = jnp.arange(q.shape[-1]) == action[:, None]
+        rivals = jnp.where(is_taken, returns[:, None], q)
+    references = jnp.concatenate([returns[:, None], q], 1)  # (B, 1 + K): R, then each q_a
+    improvement = expected_improvement(references, rivals, probs, m)
+    baseline = (probs * improvement[:, 1:]).sum(-1) if use_baseline else 0
+    return improvement[:, 0] - baseline
+
+
+def lambda_returns(reward: Array, done: Array, value: Array, args: Args) -> Array:
+    """λ-returns (T, E) from rewards and ends (T, E) and values (T + 1, E)."""
+
+    def step_back(next_return: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        reward, done, next_value = step
+        future = (1 - args.gae_lambda) * next_value + args.gae_lambda * next_return
+        this_return = reward + args.gamma * ~done * future
+        return this_return, this_return
+
+    _, returns = jax.lax.scan(step_back, value[-1], (reward, done, value[1:]), reverse=True)
+    return returns
 
 
 class Transition(NamedTuple):
-    obs: Any
+    """One step of E games. A rollout stacks T of them."""
+
+    obs: Obs
     action: Array
     log_probs: Array  # of all K actions
     q: Array  # of all K actions
     reward: Array
     done: Array  # the action ended the episode
+    score: Array  # of the episode, up to and with this step
+    length: Array
 
 
-class State(NamedTuple):
-    params: Any
-    opt_state: Any
-    games: Games
-    key: Array
-    m: Array | None
+class Samples(NamedTuple):
+    """What the loss learns from: (T, E, ...) for a rollout, and (B, ...) for a minibatch."""
+
+    obs: Obs
+    action: Array
+    log_prob: Array  # of the action, when it was taken
+    value: Array  # the critic's estimate of `returns`, at that time
+    returns: Array
+    advantage: Array
 
 
-def fast_dtype() -> Any:
-    """For the widest layers only. Parameters, outputs and the method itself stay in float32."""
-    return jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+def make_samples(steps: Transition, last_logits: Array, last_q: Array, m: Array | None, args: Args) -> Samples:
+    """Lines 2 and 3 of Algorithm 1: the returns and advantages of a rollout, given the network's view of its end."""
+    probs = jnp.exp(steps.log_probs)
+    value = (probs * steps.q).sum(-1)  # V = Σ_a π_a q_a
+    last_value = (nn.softmax(last_logits) * last_q).sum(-1)
+    returns = lambda_returns(steps.reward, steps.done, jnp.concatenate([value, last_value[None]]), args)
+    if m is None:  # PPO-Q and PPO-V
+        advantage = returns - value
+    else:
+        advantage_at_step = partial(remax_advantage, m=m, use_baseline=args.use_baseline, replace_q=args.replace_q)
+        advantage = jax.vmap(advantage_at_step)(returns, steps.q, probs, steps.action)
+    return Samples(
+        obs=steps.obs,
+        action=steps.action,
+        log_prob=at_action(steps.log_probs, steps.action),
+        value=at_action(steps.q, steps.action),
+        returns=returns,
+        advantage=advantage,
+    )
 
 
-def windows(x: Array, size: int) -> Array:
-    """Each size × size window as a vector. A Dense layer on these is a convolution, and much faster than nn.Conv."""
-    out = x.shape[1] - size + 1
-    rows = jnp.concatenate([x[:, :, j : j + out] for j in range(size)], -1)
-    return jnp.concatenate([rows[:, i : i + out] for i in range(size)], -1)
+def ppo_loss(logits: Array, value: Array, samples: Samples, args: Args) -> tuple[Array, Metrics]:
+    """PPO's clipped losses on a minibatch, Eqs. 11 and 12: the total, and the parts to log."""
+    advantage = samples.advantage
+    if args.norm_adv:
+        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+    log_probs = nn.log_softmax(logits)
+    log_ratio = at_action(log_probs, samples.action) - samples.log_prob
+    ratio = jnp.exp(log_ratio)
+    clipped_ratio = ratio.clip(1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -jnp.minimum(ratio * advantage, clipped_ratio * advantage).mean()
+
+    error = (value - samples.returns) ** 2
+    if args.clip_vloss:
+        clipped_value = samples.value + (value - samples.value).clip(-args.clip_coef, args.clip_coef)
+        error = jnp.maximum(error, (clipped_value - samples.returns) ** 2)
+    value_loss = error.mean(0).sum() / 2  # the sum is over the critics, if there are several
+
+    entropy = -(jnp.exp(log_probs) * log_probs).sum(-1).mean()
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    return loss, {
+        "losses/policy_loss": policy_loss,
+        "losses/value_loss": value_loss,
+        "losses/entropy": entropy,
+        "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
+        "losses/clipfrac": (abs(ratio - 1) > args.clip_coef).mean(),
+    }
 
 
-def conv_relu_pool(dense: Callable[[Array], Array], obs: Array) -> Array:
-    """2×2 SAME convolution, ReLU and 2×2 average pool. (B, 10, 10, C) -> (B, 25 × features)
-
-    Each corner of the pool gets its own product, so that XLA fuses the ReLUs and their mean into one pass.
-    """
-    x = windows(jnp.pad(obs, ((0, 0), (0, 1), (0, 1), (0, 0))), 2)
-    corners = x.reshape(-1, 5, 2, 5, 2, x.shape[-1]).transpose(2, 4, 0, 1, 3, 5).reshape(4, -1, x.shape[-1])
-    return jnp.reshape(sum(nn.relu(dense(corner)) for corner in corners) / 4, (len(obs), -1))
+def loss_fn(params: Params, samples: Samples, args: Args) -> tuple[Array, Metrics]:
+    logits, q = forward(params, samples.obs, args)
+    return ppo_loss(logits, at_action(q, samples.action), samples, args)
 
 
-class Head(nn.Module):
-    size: int
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        for _ in range(2):
-            x = nn.tanh(nn.Dense(64)(x))
-        return nn.Dense(self.size)(x)
+def at_action(values: Array, action: Array) -> Array:
+    """values[..., action], written as a product because the gradient of a gather is a slow scatter."""
+    return (values * jax.nn.one_hot(action, values.shape[-1])).sum(-1)
 
 
-def trunk_and_heads(obs: Array, num_heads: int, size: int) -> Array:
-    """The trunk, then heads that share each matrix product but no weight. (B, 10, 10, C) -> (heads, B, size)"""
-    x = conv_relu_pool(nn.Dense(32, dtype=fast_dtype()), obs)
-    x = nn.relu(nn.Dense(64, dtype=fast_dtype())(x)).astype(jnp.float32)
-    heads = nn.vmap(Head, {"params": 0}, {"params": True}, in_axes=None, axis_size=num_heads)
-    return heads(size, name="heads")(x)
+def explained_variance(value: Array, returns: Array) -> Array:
+    """1 for a perfect critic, and 0 for one that is no better than a constant."""
+    return 1 - (returns - value).var() / returns.var()
+
+
+# ---- The network ----
 
 
 class Network(nn.Module):
     """Observations (B, 10, 10, C) -> logits (B, K) and Q-values (B, K)."""
 
     num_actions: int
-    v_critic: bool = False  # V is a Q that is the same for every action
+    v_critic: bool = False
 
     @nn.compact
-    def __call__(self, obs: Array) -> tuple[Array, Array]:
-        logits, q = trunk_and_heads(obs, 2, self.num_actions)
-        return logits, jnp.broadcast_to(q[:, :1], q.shape) if self.v_critic else q
+    def __call__(self, obs: Obs) -> tuple[Array, Array]:
+        logits, q = trunk_and_heads(obs, num_heads=2, num_outputs=self.num_actions)
+        if self.v_critic:  # V is a Q that is the same for every action
+            q = jnp.broadcast_to(q[:, :1], q.shape)
+        return logits, q
 
 
-def expected_improvement(returns: Array, q: Array, probs: Array, m: Any) -> Array:
-    """EI_m(R) = E[(R − best q of m − 1 draws from π)₊] = Σ_i w_i (R − q_i)₊, Eq. 10. (B,N), (B,K), (B,K) -> (B,N)
+def make_network(args: Args) -> Network:
+    return Network(num_actions=make_env(args.env_id).num_actions, v_critic=args.algo == "ppo_v")
 
-    w_i is the chance that action i is the best of those draws: none lies above it, less all lie below it.
+
+def forward(params: Params, obs: Obs, args: Args) -> tuple[Array, Array]:
+    logits, q = make_network(args).apply(params, obs)
+    return logits, jnp.asarray(q)
+
+
+def conv_relu_pool(dense: Callable[[Array], Array], obs: Array) -> Array:
+    """2×2 SAME convolution, ReLU and 2×2 average pool. (B, 10, 10, C) -> (B, 5 × 5 × features)
+
+    Each corner of the pool gets a product of its own, so that XLA fuses the ReLUs and their mean into one pass.
     """
-    index = jnp.arange(q.shape[-1])
-    mine, other = q[:, :, None], q[:, None, :]
-    below = (other < mine) | ((other == mine) & (index < index[:, None]))
-    tail = (below * probs[:, None, :]).sum(-1)  # summed directly: 1 − cumsum cancels in float32, and m < 1 magnifies it
-    rank = below.sum(-1)
-    none_above = jnp.where(rank == len(index) - 1, 1.0, jnp.clip(tail + probs, 1e-8, 1) ** (m - 1))
-    all_below = jnp.where(rank == 0, 0.0, jnp.clip(tail, 1e-8, 1) ** (m - 1))
-    return ((none_above - all_below)[:, None, :] * jnp.maximum(returns[:, :, None] - other, 0)).sum(-1)
+    padded = jnp.pad(obs, ((0, 0), (0, 1), (0, 1), (0, 0)))
+    x = windows(padded, 2)  # (B, 10, 10, 4C)
+    blocks = x.reshape(-1, 5, 2, 5, 2, x.shape[-1])  # each side is 5 blocks of 2
+    corners = blocks.transpose(2, 4, 0, 1, 3, 5).reshape(4, -1, x.shape[-1])  # (4, B × 5 × 5, 4C)
+    pooled = sum(nn.relu(dense(corner)) for corner in corners) / 4
+    return jnp.reshape(pooled, (len(obs), -1))
 
 
-def remax_advantage(
-    returns: Array, q: Array, probs: Array, action: Array, m: Any, use_baseline: bool = True, replace_q: bool = True
-) -> Array:
-    """A₊ = EI_m(R) − Σ_a π_a EI_m(q_a), Section 4.3. (B,), (B,K), (B,K), (B,) -> (B,)"""
-    replaced = (jnp.arange(q.shape[-1]) == action[:, None]) & replace_q
-    rivals = jnp.where(replaced, returns[:, None], q)  # Q-replacement: an action cannot improve on itself
-    improvement = expected_improvement(jnp.concatenate([returns[:, None], q], 1), rivals, probs, m)
-    return improvement[:, 0] - use_baseline * (probs * improvement[:, 1:]).sum(-1)
+class Head(nn.Module):
+    num_outputs: int
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        x = nn.tanh(nn.Dense(64)(x))
+        x = nn.tanh(nn.Dense(64)(x))
+        return nn.Dense(self.num_outputs)(x)
 
 
-def lambda_returns(reward: Array, done: Array, value: Array, args: Args) -> Array:
-    """λ-returns (T, E) from rewards and ends (T, E) and values (T + 1, E)."""
-
-    def step(later: Array, now: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        reward, done, next_value = now
-        returns = reward + args.gamma * ~done * ((1 - args.gae_lambda) * next_value + args.gae_lambda * later)
-        return returns, returns
-
-    return jax.lax.scan(step, value[-1], (reward, done, value[1:]), reverse=True)[1]
+def trunk_and_heads(obs: Array, num_heads: int, num_outputs: int) -> Array:
+    """The trunk, then heads that share each matrix product but no weight. (B, 10, 10, C) -> (heads, B, outputs)"""
+    x = conv_relu_pool(nn.Dense(32, dtype=fast_dtype()), obs)
+    x = nn.relu(nn.Dense(64, dtype=fast_dtype())(x)).astype(jnp.float32)
+    heads = nn.vmap(Head, variable_axes={"params": 0}, split_rngs={"params": True}, in_axes=None, axis_size=num_heads)
+    return heads(num_outputs, name="heads")(x)
 
 
-def targets(data: Transition, last: tuple[Array, Array], m: Array | None, args: Args) -> tuple[Array, Array]:
-    """Line 3 of Algorithm 1: returns and advantages (T, E), once per rollout. `last` is the next logits and Q."""
-    probs = jnp.exp(data.log_probs)
-    value = jnp.concatenate([(probs * data.q).sum(-1), (nn.softmax(last[0]) * last[1]).sum(-1)[None]])
-    returns = lambda_returns(data.reward, data.done, value, args)
-    if args.algo != "reppo":
-        return returns, returns - value[:-1]
-    advantage = partial(remax_advantage, m=m, use_baseline=args.use_baseline, replace_q=args.replace_q)
-    return returns, jax.vmap(advantage)(returns, data.q, probs, data.action)
+def windows(x: Array, size: int) -> Array:
+    """Each size × size window as a vector. A Dense layer on these is a convolution, and much faster than nn.Conv."""
+    positions = x.shape[1] - size + 1
+    rows = jnp.concatenate([x[:, :, j : j + positions] for j in range(size)], -1)
+    return jnp.concatenate([rows[:, i : i + positions] for i in range(size)], -1)
 
 
-def pick(values: Array, action: Array) -> Array:
-    """values[i, action[i]], as a product: the gradient of a gather is a slow scatter."""
-    return (values * jax.nn.one_hot(action, values.shape[-1])).sum(-1)
+def fast_dtype() -> type:
+    """For the widest layers only: bfloat16 where XLA gains by it. Parameters and the method stay in float32."""
+    is_old_gpu = getattr(jax.devices()[0], "compute_capability", "").startswith("7.")  # such as a T4 or a V100
+    return jnp.float32 if jax.default_backend() == "cpu" or is_old_gpu else jnp.bfloat16
 
 
-def ppo_loss(
-    logits: Array, value: Array, old_value: Array, data: Transition, returns: Array, advantage: Array, args: Args
-) -> tuple[Array, dict[str, Array]]:
-    """PPO's clipped losses (Eqs. 11 and 12), summed over the critics: the total, and the parts to log."""
-    if args.norm_adv:
-        advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-    log_probs = nn.log_softmax(logits)
-    log_ratio = pick(log_probs - data.log_probs, data.action)
-    ratio = jnp.exp(log_ratio)
-    policy_loss = -jnp.minimum(ratio * advantage, ratio.clip(1 - args.clip_coef, 1 + args.clip_coef) * advantage).mean()
-
-    error = (value - returns) ** 2
-    if args.clip_vloss:
-        clipped = old_value + (value - old_value).clip(-args.clip_coef, args.clip_coef)
-        error = jnp.maximum(error, (clipped - returns) ** 2)
-    value_loss = error.mean(0).sum() / 2
-
-    entropy = -(jnp.exp(log_probs) * log_probs).sum(-1).mean()
-    parts = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
-    parts["approx_kl"] = (ratio - 1 - log_ratio).mean()
-    return policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy, parts
+# ---- The environment ----
 
 
-def loss_fn(params: Any, batch: tuple[Transition, Array, Array], args: Args) -> tuple[Array, dict[str, Array]]:
-    data, returns, advantage = batch
-    logits, q = make_network(args).apply(params, data.obs)
-    return ppo_loss(logits, pick(q, data.action), pick(data.q, data.action), data, returns, advantage, args)
+class Games(NamedTuple):
+    """E episodes in progress."""
+
+    env: "pgx.State"
+    score: Array  # the sum of the episode's rewards so far
+    length: Array
 
 
 @cache
-def make_env(env_id: Game) -> Any:
-    with jax.ensure_compile_time_eval():  # importing pgx makes arrays: never inside a trace, or before `main` sets up
+def make_env(env_id: Game) -> "pgx.Env":
+    with jax.ensure_compile_time_eval():  # importing pgx starts JAX, so it waits until JAX has been set up
         import pgx
 
         return pgx.make(env_id)
 
 
-def make_network(args: Args) -> Any:
-    return Network(make_env(args.env_id).num_actions, args.algo == "ppo_v")
-
-
-def learning_rate(args: Args) -> Callable[[Any], Any]:
-    """The rate after so many gradient steps. It changes between rollouts."""
-    per_rollout = args.update_epochs * args.batch_size // args.minibatch_size
-    return lambda count: args.learning_rate * (1 - args.anneal_lr * (count // per_rollout) / float(args.num_iterations))
-
-
-def make_optimizer(rate: Any, args: Args) -> optax.GradientTransformation:
-    return optax.flatten(optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.adam(rate, eps=1e-5)))
-
-
 def new_games(key: Array, count: int, args: Args) -> Games:
     env = jax.vmap(make_env(args.env_id).init)(jax.random.split(key, count))
-    return Games(env, jnp.zeros(count), jnp.zeros(count))
+    return Games(env=env, score=jnp.zeros(count), length=jnp.zeros(count))
 
 
-def step_games(games: Games, action: Array, key: Array, args: Args) -> tuple[Games, Array, Array, dict[str, Array]]:
-    """Step, and restart what ended. Returns the games, reward, done, and totals over the episodes that ended."""
+def step_games(games: Games, action: Array, key: Array, args: Args) -> Games:
+    """One step. A game that ends restarts at once, but shows its last reward, score and length until the next step."""
     game = make_env(args.env_id)
     from pgx.experimental import auto_reset
 
     env = jax.vmap(auto_reset(game.step, game.init))(games.env, action, jax.random.split(key, len(action)))
-    reward, done = env.rewards[:, 0], env.terminated
-    score, length = games.score + reward, games.length + 1
-    ended = {"charts/episodic_return": (score * done).sum(), "charts/episodic_length": (length * done).sum()}
-    return Games(env, score * ~done, length * ~done), reward, done, ended
+    same_episode = ~games.env.terminated
+    return Games(env=env, score=same_episode * games.score + env.rewards[:, 0], length=same_episode * games.length + 1)
 
 
-def init(seed: Array, m: Array | None, args: Args) -> State:
+def observe(games: Games, args: Args) -> Obs:
+    return games.env.observation
+
+
+def episode_metrics(steps: Transition, args: Args) -> Metrics:
+    """Means over the episodes that ended in a rollout."""
+    return {
+        "charts/episodic_return": steps.score.mean(where=steps.done),
+        "charts/episodic_length": steps.length.mean(where=steps.done),
+    }
+
+
+# ---- Training and evaluation, written for one run ----
+
+
+class State(NamedTuple):
+    """All that a run carries from one iteration to the next, and so all that a checkpoint holds."""
+
+    params: Params
+    opt_state: OptState
+    games: Games
+    key: Array
+    m: Array | None  # here, and not read from `args`, so that runs with different m can share one compiled program
+
+
+def init(seed: Array, m: Array | None, loaded: Params | None, args: Args) -> State:
+    """A run's first state. `loaded` holds the weights of --load."""
     key, games_key, network_key = jax.random.split(jax.random.PRNGKey(seed), 3)
     games = new_games(games_key, args.num_envs, args)
-    params = make_network(args).init(network_key, games.env.observation)
-    return State(params, make_optimizer(learning_rate(args), args).init(params), games, key, m)
+    params = loaded or make_network(args).init(network_key, observe(games, args))
+    optimizer = make_optimizer(partial(learning_rate, args=args), args)
+    return State(params=params, opt_state=optimizer.init(params), games=games, key=key, m=m)
 
 
-def rollout(params: Any, games: Games, key: Array, args: Args) -> tuple[Games, Transition, Any, dict[str, Array]]:
-    """Play T steps. Returns the games, the steps, the next observation, and means over the episodes that ended."""
-
-    def step(games: Games, keys: Array) -> tuple[Games, Any]:
-        obs = games.env.observation
-        logits, q = make_network(args).apply(params, obs)
-        action = jax.random.categorical(keys[0], logits)
-        games, reward, done, ended = step_games(games, action, keys[1], args)
-        return games, (Transition(obs, action, nn.log_softmax(logits), q, reward, done), ended)
-
-    games, (data, ended) = jax.lax.scan(step, games, jax.random.split(key, (args.num_steps, 2)))
-    return games, data, games.env.observation, {name: x.sum() / data.done.sum() for name, x in ended.items()}
+def learning_rate(gradient_steps: Array | int, args: Args) -> Array | float:
+    """The rate after so many gradient steps. With --anneal-lr it falls between rollouts."""
+    if not args.anneal_lr:
+        return args.learning_rate
+    rollouts = gradient_steps // (args.update_epochs * args.batch_size // args.minibatch_size)
+    return args.learning_rate * (1 - rollouts / float(args.num_iterations))
 
 
-def descend(
-    loss: Callable, optimizer: Any, params: Any, opt_state: Any, batch: Any, keys: Array, args: Args
-) -> tuple[Any, Any, dict[str, Array]]:
-    """One shuffled pass of minibatch steps over `batch` (T, E, ...) for each key. Also returns the mean losses."""
-    batch = jax.tree.map(lambda x: x.reshape(args.batch_size, *x.shape[2:]), batch)
-    order = jax.vmap(lambda key: jax.random.permutation(key, args.batch_size))(keys)
+def current_learning_rate(opt_state: OptState, args: Args) -> Array:
+    return jnp.asarray(learning_rate(optax.tree.get(opt_state, "ScaleByScheduleState").count, args))
 
-    def step(learner: tuple[Any, Any], index: Array) -> tuple[Any, Any]:
+
+def make_optimizer(rate: optax.ScalarOrSchedule, args: Args) -> optax.GradientTransformation:
+    clipped_adam = optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.adam(rate, eps=1e-5))
+    return optax.flatten(clipped_adam)  # one vector of parameters updates faster than many arrays
+
+
+def rollout(params: Params, games: Games, key: Array, args: Args) -> tuple[Games, Transition]:
+    """Play T steps in each of the E games."""
+
+    def step(games: Games, keys: Array) -> tuple[Games, Transition]:
+        action_key, env_key = keys
+        obs = observe(games, args)
+        logits, q = forward(params, obs, args)
+        action = jax.random.categorical(action_key, logits)
+        games = step_games(games, action, env_key, args)
+        return games, Transition(
+            obs=obs,
+            action=action,
+            log_probs=nn.log_softmax(logits),
+            q=q,
+            reward=games.env.rewards[:, 0],
+            done=games.env.terminated,
+            score=games.score,
+            length=games.length,
+        )
+
+    return jax.lax.scan(step, games, jax.random.split(key, (args.num_steps, 2)))
+
+
+def train_epochs(
+    loss: Callable[[Params, Minibatch, Args], tuple[Array, Metrics]],
+    optimizer: optax.GradientTransformation,
+    params: Params,
+    opt_state: OptState,
+    samples: Minibatch,
+    epoch_keys: list[Array],
+    args: Args,
+) -> tuple[Params, OptState, Metrics]:
+    """One shuffled pass of minibatch steps over `samples` (T, E, ...) for each key. The metrics are their means."""
+    samples = jax.tree.map(lambda x: x.reshape(args.batch_size, *x.shape[2:]), samples)
+    shuffled = jax.vmap(lambda key: jax.random.permutation(key, args.batch_size))(jnp.stack(epoch_keys))
+    minibatch_indices = shuffled.reshape(-1, args.minibatch_size)
+
+    def gradient_step(learner: tuple[Params, OptState], indices: Array) -> tuple[tuple[Params, OptState], Metrics]:
         params, opt_state = learner
-        grads, parts = jax.grad(loss, has_aux=True)(params, jax.tree.map(lambda x: x[index], batch), args)
+        minibatch = jax.tree.map(lambda x: x[indices], samples)
+        grads, metrics = jax.grad(loss, has_aux=True)(params, minibatch, args)
         updates, opt_state = optimizer.update(grads, opt_state)
-        return (optax.apply_updates(params, updates), opt_state), parts
+        return (optax.apply_updates(params, updates), opt_state), metrics
 
-    (params, opt_state), parts = jax.lax.scan(step, (params, opt_state), order.reshape(-1, args.minibatch_size))
-    return params, opt_state, {f"losses/{name}": x.mean() for name, x in parts.items()}
-
-
-def update(state: State, args: Args) -> tuple[State, dict[str, Array]]:
-    """One iteration of Algorithm 1, and its metrics."""
-    keys = jax.random.split(state.key, 2 + args.update_epochs)
-    games, data, next_obs, metrics = rollout(state.params, state.games, keys[1], args)
-    returns, advantage = targets(data, make_network(args).apply(state.params, next_obs), state.m, args)
-    optimizer, batch = make_optimizer(learning_rate(args), args), (data, returns, advantage)
-    params, opt_state, losses = descend(loss_fn, optimizer, state.params, state.opt_state, batch, keys[2:], args)
-    metrics |= losses | {"charts/advantage_std": advantage.std()}
-    return State(params, opt_state, games, keys[0], state.m), metrics
+    (params, opt_state), metrics = jax.lax.scan(gradient_step, (params, opt_state), minibatch_indices)
+    return params, opt_state, jax.tree.map(jnp.mean, metrics)
 
 
-def greedy(params: Any, obs: Array, args: Args) -> Array:
-    return make_network(args).apply(params, obs)[0].argmax(-1)
+def update(state: State, args: Args) -> tuple[State, Metrics]:
+    """One iteration of Algorithm 1. Whatever is in the metrics is logged."""
+    key, rollout_key, *epoch_keys = jax.random.split(state.key, 2 + args.update_epochs)
+    games, steps = rollout(state.params, state.games, rollout_key, args)
+    last_logits, last_q = forward(state.params, observe(games, args), args)
+    samples = make_samples(steps, last_logits, last_q, state.m, args)
+
+    optimizer = make_optimizer(partial(learning_rate, args=args), args)
+    params, opt_state, losses = train_epochs(
+        loss_fn, optimizer, state.params, state.opt_state, samples, epoch_keys, args
+    )
+    metrics = {
+        **episode_metrics(steps, args),
+        **losses,
+        "losses/explained_variance": explained_variance(samples.value, samples.returns),
+        "charts/advantage_std": samples.advantage.std(),
+        "charts/learning_rate": current_learning_rate(state.opt_state, args),
+    }
+    return state._replace(params=params, opt_state=opt_state, games=games, key=key), metrics
 
 
-def play_step(params: Any, games: Games, key: Array, args: Args) -> Games:
-    """A greedy step with no restarts: pgx leaves an ended episode as it is, with no reward."""
-    action = greedy(params, games.env.observation, args)
-    env = jax.vmap(make_env(args.env_id).step)(games.env, action, jax.random.split(key, len(action)))
-    return Games(env, games.score + env.rewards[:, 0], games.length + 1)
+def eval_action(params: Params, obs: Obs, key: Array, args: Args) -> Array:
+    logits, _ = forward(params, obs, args)
+    return logits.argmax(-1) if args.eval_policy == "greedy" else jax.random.categorical(key, logits)
 
 
-def evaluate(state: State, args: Args) -> tuple[Array, Array, dict[str, Array]]:
-    """The returns of greedy episodes, how many were cut off, and the metrics to log."""
-    start_key, key = jax.random.split(jax.random.fold_in(state.key, 2**31))
+class Evaluation(NamedTuple):
+    returns: Array  # of each episode
+    capped: Array  # how many episodes --eval-max-steps cut off
+    metrics: Metrics
 
-    def playing(games: Games) -> Array:
+
+def evaluation_key(state: State) -> Array:
+    """A stream of random numbers that training never reaches, so that evaluating cannot change a run."""
+    return jax.random.fold_in(state.key, 2**31)
+
+
+def eval_step(params: Params, games: Games, key: Array, args: Args) -> Games:
+    """A step with no restarts: pgx leaves an ended episode as it is, with no reward."""
+    keys = jax.random.split(key, len(games.score) + 1)  # one for each game, and the last for the actions
+    action = eval_action(params, observe(games, args), keys[-1], args)
+    env = jax.vmap(make_env(args.env_id).step)(games.env, action, keys[:-1])
+    return Games(env=env, score=games.score + env.rewards[:, 0], length=games.length + 1)
+
+
+def evaluate(state: State, args: Args) -> Evaluation:
+    start_key, play_key = jax.random.split(evaluation_key(state))
+
+    def is_playing(games: Games) -> Array:
         return ~games.env.terminated.all() & (games.length[0] < float(args.eval_max_steps))
 
     def step(games: Games) -> Games:
-        return play_step(state.params, games, jax.random.fold_in(key, games.length[0].astype(int)), args)
+        step_key = jax.random.fold_in(play_key, games.length[0].astype(int))
+        return eval_step(state.params, games, step_key, args)
 
-    games = jax.lax.while_loop(playing, step, new_games(start_key, args.eval_episodes, args))
-    return games.score, (~games.env.terminated).sum(), {"eval/return": games.score.mean()}
+    games = jax.lax.while_loop(is_playing, step, new_games(start_key, args.eval_episodes, args))
+    return Evaluation(
+        returns=games.score,
+        capped=(~games.env.terminated).sum(),
+        metrics={"eval/return": games.score.mean()},
+    )
 
 
-def film(params: Any, key: Array, args: Args) -> Iterator[np.ndarray]:
-    """The frames of one greedy episode, with a colour for each channel of the observation."""
-    games, step = new_games(key, 1, args), jax.jit(play_step, static_argnums=3)
-    channel = np.arange(1, games.env.observation.shape[-1] + 1)
-    hues = 150 + 105 * np.cos(2 * np.pi * (channel[:, None] / len(channel) + [0, 0.3, 0.6]))
-    palette = np.vstack([[0, 0, 0], hues]).astype(np.uint8)
+def record_video(params: Params, seed: int, args: Args, add_frame: Callable[[np.ndarray], None]) -> None:
+    """One evaluation episode, with a colour for each channel of the observation."""
+    key = jax.random.PRNGKey(seed)
+    games = new_games(key, 1, args)
+    step = jax.jit(partial(eval_step, args=args))
+    channels = np.arange(1, observe(games, args).shape[-1] + 1)
+    colours = [colorsys.hsv_to_rgb(channel / len(channels), s=0.7, v=255) for channel in channels]
+    palette = np.array([(0, 0, 0), *colours], np.uint8)
+    cell_pixels = 16
     for t in range(args.eval_max_steps):
-        yield palette[(np.asarray(games.env.observation)[0] * channel).max(-1)].repeat(16, 0).repeat(16, 1)
+        top_channel = (np.asarray(observe(games, args))[0] * channels).max(-1)  # (10, 10), and 0 for an empty cell
+        add_frame(palette[top_channel].repeat(cell_pixels, 0).repeat(cell_pixels, 1))
         if games.env.terminated.item():
             break
-        games = step(params, games, jax.random.fold_in(key, t), args)
+        games = step(params, games, jax.random.fold_in(key, t))
 
 
-def run_folder(flags: dict[str, Any]) -> Path:
-    """Named for the reader by the flags that differ from the defaults, and told apart by a hash of all the settings."""
-    incidental = "output_dir checkpoint_every track wandb_project_name wandb_entity capture_video num_seeds".split()
-    settings = {name: value for name, value in flags.items() if name not in incidental}
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
-    unnamed = asdict(Args()) | {name: flags[name] for name in ("script", "env_id", "algo", "seed")} | {"m": None}
-    changed = [f"{name}={value}" for name, value in settings.items() if value != unnamed[name]]
-    label = re.sub(r"[^\w.=-]", "_", "__".join([flags["env_id"], flags["algo"], *changed]), flags=re.ASCII)
-    return Path(flags["output_dir"]).expanduser() / f"{label[:160]}__seed{flags['seed']}__{digest}"
+# ---- The training loop ----
 
 
-class Run:
-    """A run's folder, locked while this object lives, and its mirror on wandb."""
+def train(batch: "Batch", args: Args) -> None:
+    """Train a batch of runs together: one on a CPU, and on a GPU as many as fit.
 
-    def __init__(self, flags: dict[str, Any], device: str) -> None:
-        flags = {"script": Path(__file__).stem, **flags}
-        self.flags, self.folder = flags, run_folder(flags)
-        self.tracker: Any = None
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.metrics = (self.folder / "metrics.jsonl").open("ab", buffering=0)
-            fcntl.flock(self.metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            sys.exit(f"Another process is training {self.folder}. Wait for it, or change --seed or --output-dir.")
-        except OSError as error:
-            sys.exit(f"--output-dir cannot be written to: {error}")
-        if not (self.folder / "config.json").exists():
-            about = {"device": device, "versions": {x: version(x) for x in LIBRARIES}, "wandb_id": uuid.uuid4().hex}
-            self.write("config.json", json.dumps({"format": 1, **flags, **about}, indent=1).encode())
-        self.finished = (self.folder / "result.json").exists()
-        print(f"{'Already finished' if self.finished else device}: {self.folder}", flush=True)
-        if flags["track"] and not (self.folder / "mirrored").exists():
-            self.start_wandb()
-            if self.finished:
-                self.resume(None)  # uploads a run that was trained without --track
-
-    def start_wandb(self) -> None:
-        import wandb
-
-        config = json.loads((self.folder / "config.json").read_bytes())
-        options = {"project": self.flags["wandb_project_name"], "entity": self.flags["wandb_entity"], "config": config}
-        options |= {"id": config["wandb_id"], "name": self.folder.name, "dir": self.folder}
-        try:
-            self.tracker = wandb.init(resume="allow", reinit="create_new", **options)
-        except wandb.Error as error:
-            sys.exit(f"--track could not start wandb (`wandb login`, or WANDB_MODE=offline, may help): {error}")
-        self.tracker.define_metric("*", step_metric="global_step")
-
-    def resume(self, iterations: int | None) -> None:
-        """Drop the rows logged after the checkpoint, and bring wandb up to date with the others."""
-        rows = (self.folder / "metrics.jsonl").read_bytes().splitlines(keepends=True)[:iterations]
-        self.metrics.truncate(sum(map(len, rows)))
-        if self.tracker:
-            mirrored = self.tracker.summary.get("global_step", 0)
-            for row in map(json.loads, rows):
-                if row["global_step"] > mirrored:
-                    self.tracker.log(row)
-
-    def log(self, row: dict[str, float]) -> None:
-        self.metrics.write(json.dumps(row, allow_nan=False).encode() + b"\n")
-        if self.tracker:
-            self.tracker.log(row)
-
-    def write(self, name: str, content: bytes) -> None:
-        """Replace a file atomically, and only once the rows that it relies on are on the disk."""
-        os.fsync(self.metrics.fileno())
-        with (self.folder / "partial").open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        (self.folder / "partial").replace(self.folder / name)
-
-    def finish(self, steps: int, scores: list[float], capped: int, more: dict[str, Any]) -> None:
-        result = {name: self.flags[name] for name in ("algo", "env_id", "seed")} | more
-        result |= {"global_step": steps, "sps": steps / more["train_seconds"]}
-        result |= {"eval_return": float(np.mean(scores)), "eval_returns": scores, "eval_capped": capped}
-        self.write("result.json", json.dumps(result, indent=1).encode())
-        (self.folder / "checkpoint").unlink(missing_ok=True)
-        self.finished = True
-
-    def close(self) -> None:
-        if self.finished:
-            result = json.loads((self.folder / "result.json").read_bytes())
-            episodes = f"{len(result['eval_returns'])} episodes, {result['eval_capped']} cut off"
-            print(f"Evaluation return {result['eval_return']:.2f} ({episodes}): {self.folder.name}")
-        if self.tracker:
-            self.tracker.finish(exit_code=int(not self.finished))
-            if self.finished:
-                (self.folder / "mirrored").touch()
-        self.metrics.close()
-
-
-def save_checkpoint(run: Run, state: Any, iteration: int, seconds: dict[str, float]) -> None:
-    arrays = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(state)}
-    run.write("checkpoint", msgpack_serialize({"arrays": arrays, "iteration": iteration, "seconds": seconds}))
-
-
-def load_checkpoint(run: Run) -> dict[str, Any]:
-    if not (run.folder / "checkpoint").exists():
-        return {"arrays": None, "iteration": 0, "seconds": {"train_seconds": 0.0, "compile_seconds": 0.0}}
-    return msgpack_restore((run.folder / "checkpoint").read_bytes())
-
-
-def restore(fresh: Any, checkpoints: list[dict[str, Any]]) -> Any:
-    """The runs' saved arrays, stacked into the structure of `fresh`."""
-
-    def stack(path: Any, like: Array) -> Array:
-        name = jax.tree_util.keystr(path)
-        if any(np.shape(saved["arrays"].get(name)) != like.shape[1:] for saved in checkpoints):
-            sys.exit(f"The checkpoint's {name} does not fit this script's code. Choose another --output-dir.")
-        return jnp.stack([saved["arrays"].pop(name) for saved in checkpoints])
-
-    return jax.tree.map_with_path(stack, fresh)
-
-
-def check_sizes(args: Args, runs: int, gpu_memory: int) -> None:
-    """Stop unless the sizes suit each other, and `runs` such runs fit in the GPU or, with none, in the RAM."""
-    one_rollout = f"one rollout, --num-envs × --num-steps = {args.batch_size}"
-    if args.batch_size % args.minibatch_size:
-        sys.exit(f"--minibatch-size {args.minibatch_size} does not divide {one_rollout}")
-    if args.total_timesteps < args.batch_size:
-        sys.exit(f"--total-timesteps {args.total_timesteps} is less than {one_rollout}")
-    need, have = runs * args.memory_bytes, gpu_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if need > have:
-        lower = "--num-seeds, or the runs in a command" if runs > 1 else "--num-envs, --num-steps or --minibatch-size"
-        sys.exit(f"This needs about {need / 1e9:.1f} GB, and the device has {have / 1e9:.1f} GB. Lower {lower}.")
-
-
-def evaluation_due(iterations: int, args: Args) -> bool:
-    """Whether the rollout that brought the count to `iterations` was the last, or passed a multiple of --eval-every."""
-    passed = args.eval_every > 0 and iterations * args.batch_size % args.eval_every < args.batch_size
-    return passed or iterations == args.num_iterations
-
-
-@cache
-def over_runs(fn: Callable, args: Args) -> Any:
-    """`fn`, compiled for a batch of runs. `update` may overwrite the state that it is given."""
-    return jax.jit(jax.vmap(partial(fn, args=args)), donate_argnums=(0,) if fn is update else ())
-
-
-def gpu_bytes(kind: str) -> int:
-    return (jax.devices()[0].memory_stats() or {}).get(kind, 0)
-
-
-def one_run(tree: Any, i: int) -> Any:
-    return jax.tree.map(lambda x: np.asarray(x)[i], tree)
-
-
-def train(runs: list[Run], checkpoints: list[dict[str, Any]], args: Args, bar: tqdm) -> Iterator[None]:
-    """Train runs that stand at the same iteration as one batch, pausing after each iteration."""
-    started, first = time.perf_counter(), checkpoints[0]["iteration"]
-    swept = {name: jax.tree.map(lambda *x: np.array(x), *(run.flags[name] for run in runs)) for name in SWEPT}
-    state = over_runs(init, args)(**swept)
-    step = over_runs(update, args).lower(state).compile()
-    state = restore(state, checkpoints) if first else state
-    seconds, live = checkpoints[0]["seconds"], dict(enumerate(runs))
-    seconds["compile_seconds"] += (saved := time.perf_counter()) - started
-    for run in runs:
-        run.resume(first)
-    bar.unpause()
-
-    for iteration in range(first + 1, args.num_iterations + 1):
-        started, steps = time.perf_counter(), iteration * args.batch_size
-        state, metrics = jax.block_until_ready(step(state))
-        seconds["train_seconds"] += time.perf_counter() - started
+    `batch.init`, `batch.update` and `batch.evaluate` are the functions above, vmapped over the runs and compiled. So
+    here every array has a first axis with an entry for each run.
+    """
+    state = batch.init()
+    for iteration in batch.iterations():
+        state = batch.resume_if_saved(state, iteration)
+        state, metrics = batch.update(state)
         if evaluation_due(iteration, args):
-            scores, capped, evaluation = over_runs(evaluate, args)(state)
-            metrics |= evaluation
-        metrics = jax.device_get(metrics)
-        for i, run in list(live.items()):
-            row = {name: float(x) for name, x in one_run(metrics, i).items()}
-            if not all(math.isfinite(x) for name, x in row.items() if name.startswith("losses/")):
-                bar.write(f"The loss stopped being finite at step {steps}: {live.pop(i).folder}", sys.stderr)
-                continue
-            row = {name: x for name, x in row.items() if math.isfinite(x)}  # NaN where no episode ended
-            run.log({"global_step": steps, "charts/SPS": steps / seconds["train_seconds"], **row})
-            if "charts/episodic_return" in row:
-                bar.set_postfix_str(f"return {row['charts/episodic_return']:.2f}", refresh=False)
-            if iteration == args.num_iterations:
-                run.write("weights.msgpack", msgpack_serialize(one_run(state.params, i)))
-                cost = seconds | {"runs_together": len(runs), "peak_gpu_bytes": gpu_bytes("peak_bytes_in_use")}
-                run.finish(steps, scores[i].tolist(), int(capped[i]), cost)
-        if not live:
-            return
-        if iteration < args.num_iterations and time.perf_counter() - saved >= args.checkpoint_every:
-            for i, run in live.items():
-                save_checkpoint(run, one_run(state, i), iteration, seconds)
-            saved = time.perf_counter()
-        bar.update(len(runs) * args.batch_size)
-        yield
-
-
-def train_all(runs: list[Run], args: Args) -> None:
-    """A GPU trains runs as one vmapped batch. A CPU is faster taking them in turns."""
-    batches: dict[Any, dict[Run, Any]] = {}
-    for run in runs:
-        checkpoint = load_checkpoint(run)
-        batches.setdefault(run if jax.default_backend() == "cpu" else checkpoint["iteration"], {})[run] = checkpoint
-    done = args.batch_size * sum(saved["iteration"] for batch in batches.values() for saved in batch.values())
-    total = args.batch_size * args.num_iterations * len(runs)
-    with tqdm(total=total, initial=done, unit="step", unit_scale=True, smoothing=0.1, mininterval=1) as bar:
-        try:
-            for _ in zip_longest(*(train(list(batch), list(batch.values()), args, bar) for batch in batches.values())):
-                pass
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            sys.exit("The device ran out of memory. Lower --num-seeds, the runs in a command, or --minibatch-size.")
-
-
-SWEPT = ("seed", "m")  # the arguments of `init`, in which the runs of one command differ
-
-
-def variants(args: Args) -> list[dict[str, Any]]:
-    """The flags of each seed's runs."""
-    if not args.m:
-        sys.exit("--m needs at least one value")
-    if args.algo == "reppo":
-        return [asdict(args) | {"m": m} for m in dict.fromkeys(args.m)]
-    if (args.m, args.use_baseline, args.replace_q) != (Args.m, True, True):
-        sys.exit(f"--m, --no-use-baseline and --no-replace-q are for --algo reppo, not {args.algo}")
-    return [asdict(args) | {"m": None}]
+            metrics |= batch.evaluate(state).metrics
+        batch.log(iteration, metrics)
+        batch.save_checkpoint_if_due(state)
+    batch.save_weights(state.params)
+    batch.finish(batch.evaluate(state), state.key)
 
 
 def main(args: Args) -> None:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # so that several commands can share a GPU
-    os.environ.setdefault("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")  # starts ffmpeg without a fork, unsafe beside JAX
-    default_cache = str(Path.home() / ".cache/reppo")
-    jax.config.update("jax_compilation_cache_dir", os.environ.get("JAX_COMPILATION_CACHE_DIR", default_cache))
-    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # jobs that share those caches can crash
-    device, seeds = jax.devices()[0].device_kind, range(args.seed, args.seed + args.num_seeds)
-    check_sizes(args, len(variants(args)) * len(seeds), gpu_bytes("bytes_limit"))
-    runs = [Run(flags | {"seed": seed}, device) for flags in variants(args) for seed in seeds]
-    if unfinished := [run for run in runs if not run.finished]:
-        train_all(unfinished, args)
+    seeds = range(args.seed, args.seed + args.num_seeds)
+    values_of_m = sorted(set(args.m)) if args.algo == "reppo" else [None]
+    runs = [Run(args, seed=seed, m=m) for m in values_of_m for seed in seeds]
+    train_runs(runs, args)
+    conclude(runs, args)
+
+
+# ---- Bookkeeping: a fork need not read past this line. ----
+
+RELEASED_NAME = "reppo_minatar_jax"
+RELEASED_CODE = "bc53fb7e"  # the fingerprint of this file in the release, by which it knows that it has been edited
+LIBRARIES = ("jax", "flax", "optax", "pgx")
+ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "greedy"}  # as stored runs that lack them behaved
+VIDEO_FPS = 15
+SCRIPT = Path(__file__)
+# These flags say where and how a run is carried out. All others are its settings, and decide which run it is.
+INCIDENTAL_FLAGS = (
+    "num_seeds",
+    "same_code_as",
+    "output_dir",
+    "checkpoint_every",
+    "track",
+    "wandb_project_name",
+    "wandb_entity",
+    "capture_video",
+)
+
+
+def as_switch(word: str) -> str:
+    """A wandb sweep writes --anneal_lr=False where tyro reads --no-anneal_lr."""
+    name, _, value = word.removeprefix("--").partition("=")
+    if isinstance(getattr(Args, name.replace("-", "_"), None), bool):
+        return {"true": f"--{name}", "false": f"--no-{name}"}.get(value.lower(), word)
+    return word
+
+
+def parse_args(words: list[str]) -> Args:
+    """Read the command line. With --load, the settings of the loaded run are the defaults."""
+    words = [as_switch(word) for word in words]
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--load")
+    parser.add_argument("--algo")
+    given, _ = parser.parse_known_args(words)
+    if not given.load:
+        return tyro.cli(Args, args=words)
+
+    stored = ADDED_FLAGS | read_parent(given.load).config | {"load": given.load}
+    if given.algo not in (None, stored["algo"]):
+        stored |= dict.fromkeys(("m", "use_baseline", "replace_q"))  # RePPO's own flags do not suit another algorithm
+    defaults: dict = {}
+    for field in fields(Args):
+        value = stored.get(field.name)
+        if field.name in INCIDENTAL_FLAGS or value is None:
+            continue
+        if get_origin(field.type) is Literal and value not in get_args(field.type):
+            continue
+        if isinstance(field.default, tuple):
+            value = tuple(value) if isinstance(value, list) else (value,)
+        defaults[field.name] = value
+    return tyro.cli(Args, args=words, default=Args(**defaults))
+
+
+def short_hash(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()[:8]
+
+
+def outline(node: object) -> object:
+    """A syntax tree as plain lists, which are the same whatever the comments, docstrings, layout and Python version."""
+    match node:
+        case ast.AST():
+            parts = {name: outline(part) for name, part in ast.iter_fields(node) if part not in (None, [])}
+            return [type(node).__name__, parts]
+        case list():
+            is_docstring = [isinstance(item, ast.Expr) and isinstance(item.value, ast.Constant) for item in node]
+            return [outline(item) for item, skip in zip(node, is_docstring, strict=True) if not skip]
+    return repr(node)
+
+
+def own_files(module: str) -> list[Path]:
+    """The source of the package that holds `module`, unless that is part of Python or an installed library."""
+    package = module.partition(".")[0]
+    spec = None if package in (*sys.stdlib_module_names, "__main__", __name__) else find_spec(package)
+    if spec is None:
+        return []
+    place = Path(next(iter(spec.submodule_search_locations or [str(spec.origin)])))
+    if any(place.parent.glob("*.dist-info")):
+        return []
+    return sorted(file for file in [place, *place.rglob("*")] if file.suffix == ".py")
+
+
+@cache
+def fingerprint(*files: Path) -> str:
+    """A hash of the code in these files, and in any modules of the user's own that they import."""
+    sources = list(files)
+    outlines = []
+    for source in sources:  # the list grows as imports are found
+        tree = ast.parse(re.sub(rb"(?m)^RELEASED_CODE = .*", b"", source.read_bytes()), source)
+        outlines.append(outline(tree))
+        modules = []
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                modules += [alias.name for alias in node.names]
+            if isinstance(node, ast.ImportFrom) and node.module and node.level == 0:
+                modules.append(node.module)
+        for module in sorted(set(modules)):
+            sources += [file for file in own_files(module) if file not in sources]
+    return short_hash(outlines)
+
+
+def script_code() -> str:
+    return "released" if fingerprint(SCRIPT) == RELEASED_CODE else fingerprint(SCRIPT)
+
+
+def code_suffix(code: str) -> str:
+    return "" if code == "released" else f"__code-{code}"
+
+
+@contextmanager
+def reading(path: Path, remedy: str) -> Iterator[bytes]:
+    """Give a file's content, and turn any failure to read or use it into one line that names the file."""
+    try:
+        yield path.read_bytes()
+    except Exception as error:  # each kind of file has errors of its own
+        sys.exit(f"{path} cannot be read ({type(error).__name__}). {remedy}")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or "the file came out incomplete"
+        sys.exit(f"{path} cannot be written ({reason}). Free some space or change --output-dir, and run this again.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a path to write to. That file takes the place of `path` only once it is whole and on the disk."""
+    partial_file = path.with_name(f"partial{path.suffix}")
+    with writing(path):
+        try:
+            yield partial_file
+            with partial_file.open("ab") as file:
+                os.fsync(file.fileno())
+            partial_file.replace(path)
+        finally:
+            partial_file.unlink(missing_ok=True)
+
+
+class Parent(NamedTuple):
+    """The run that --load names."""
+
+    folder: Path
+    config: dict
+    weights: bytes
+
+
+def read_parent(path: str) -> Parent:
+    folder = Path(path).expanduser()
+    remedy = "--load needs the folder of a finished run."
+    with reading(folder / "config.json", remedy) as content:
+        config = json.loads(content)
+        if set(config["versions"]) != set(LIBRARIES):
+            sys.exit(f"--load {folder} was trained by {config['script']}.py, on other environments than this script's.")
+    with reading(folder / WEIGHTS_FILE, remedy) as weights:
+        decode_weights(weights)
+    return Parent(folder=folder, config=config, weights=weights)
+
+
+def refuse_parent(parent: Parent) -> None:
+    trained = f"{parent.config['algo']} on {parent.config['env_id']}"
+    sys.exit(f"--load {parent.folder} holds {trained}, which does not fit the network of this command.")
+
+
+class Checkpoint(NamedTuple):
+    state: dict
+    iteration: int
+    seconds: dict[str, float]
+
+
+def settings_of(flags: dict) -> dict:
+    """The flags that decide which run this is. Those that format 1 lacked count only where they change something."""
+    kept = {name: value for name, value in flags.items() if name not in INCIDENTAL_FLAGS}
+    return {name: value for name, value in kept.items() if (name, value) not in ADDED_FLAGS.items()}
+
+
+def experiment_name(flags: dict) -> str | None:
+    return flags["exp_name"] or (flags["script"] if flags["script"] != RELEASED_NAME else None)
+
+
+def method_name(flags: dict) -> str:
+    """The experiment or the algorithm, then the settings that differ from the defaults."""
+    name = experiment_name(flags)
+    unsaid = asdict(Args()) | {"m": None, "algo": Args.algo if name else flags["algo"]}
+    unsaid |= {flag: flags[flag] for flag in ("script", "exp_name", "env_id", "seed", "load")}
+    words = [name or flags["algo"], *(["loaded"] if flags["load"] else [])]
+    words += [f"{flag}={value}" for flag, value in settings_of(flags).items() if value != unsaid[flag]]
+    return "__".join(words)
+
+
+class Mirror:
+    """A run's copy on wandb. It gets all rows whenever the run starts, and keeps those that it lacks."""
+
+    def __init__(self, run: "Run") -> None:
+        import wandb
+
+        ids = {}
+        if (run.folder / "wandb_ids.json").exists():
+            with reading(run.folder / "wandb_ids.json", "Delete it, and run this again.") as content:
+                ids = dict(json.loads(content))
+        project = f"{run.args.wandb_entity or ''}/{run.args.wandb_project_name}"
+        method = method_name(run.flags) + code_suffix(run.code)
+        if len(method) > 64:  # wandb's limit
+            method = f"{method[:54]}__{short_hash(method)}"
+        connect = partial(
+            wandb.init,
+            project=run.args.wandb_project_name,
+            entity=run.args.wandb_entity,
+            group=experiment_name(run.flags) or method,
+            job_type=method,
+            name=run.folder.name,
+            config=run.config,
+            dir=run.folder,
+            resume="allow",
+            reinit="create_new",
+        )
+        try:
+            try:
+                self.tracker = connect(id=ids.get(project, uuid.uuid4().hex if ids else run.config["wandb_id"]))
+            except wandb.errors.CommError:  # wandb never accepts the id of a deleted run again
+                self.tracker = connect(id=uuid.uuid4().hex)
+        except wandb.Error as error:
+            sys.exit(f"--track could not start wandb (`wandb login`, or WANDB_MODE=offline, may help): {error}")
+        self.tracker.define_metric("*", step_metric="global_step")
+        self.rows_there = self.tracker.step  # from before a kill, or from an earlier command
+        self.batch_size = run.args.batch_size
+        if "WANDB_SWEEP_ID" not in os.environ:  # a sweep chooses the project and the id itself
+            run.save_json("wandb_ids.json", ids | {project: self.tracker.id})
+        for offline in run.folder.glob(f"wandb/offline-run-*{self.tracker.id}*"):
+            if offline.name != Path(self.tracker.dir).parent.name:  # `wandb sync` would repeat its rows, or stop at it
+                shutil.rmtree(offline)
+
+    def log(self, row: dict[str, float]) -> None:
+        index = max(0, int(row["global_step"]) // self.batch_size - 1)
+        if index >= self.rows_there:
+            self.tracker.log(row, step=index, commit=True)
+
+
+class Run:
+    """One run and its folder. `own_flags` are those in which the runs of a command differ."""
+
+    def __init__(self, args: Args, env_code: str = "", **own_flags: float | None) -> None:
+        self.args = args
+        self.own_flags: dict = own_flags
+        self.flags = {"script": SCRIPT.stem, "algo": args.algo, **asdict(args), **own_flags}
+        self.source = SCRIPT.read_bytes()
+        self.code = args.same_code_as or f"{script_code()}+{env_code}".rstrip("+")
+        self.parent = read_parent(args.load) if args.load else None
+
+        # A folder's name starts with words for people. Its ending decides which run it holds.
+        label = re.sub(r"[^\w.=-]", "_", f"{args.env_id}__{method_name(self.flags)}", flags=re.ASCII)[:160]
+        loaded = {"load": hashlib.sha256(self.parent.weights).hexdigest()} if self.parent else {}
+        ending = f"__seed{self.flags['seed']}__{short_hash(settings_of(self.flags) | loaded)}"
+        output_dir = Path(args.output_dir).expanduser()
+        self.folders_by_code = {
+            folder.name.rpartition(ending)[2].removeprefix("__code-") or "released": folder
+            for folder in sorted(output_dir.glob(f"*{ending}*/"), key=os.path.getmtime)
+        }
+        self.folder = self.folders_by_code.get(self.code, output_dir / f"{label}{ending}{code_suffix(self.code)}")
+
+        self.is_training = False
+        self.error: str | None = None
+        self.checkpoint: Checkpoint | None = None
+        self.iteration = 0
+        self.runs_together = 1  # how many of the command's runs share the device
+        self.seconds = {"train_seconds": 0.0, "compile_seconds": 0.0}
+        self.last_row: dict[str, float] = {"global_step": 0}
+        self.lock: filelock.BaseFileLock | None = None
+        self.mirror: Mirror | None = None
+        self.bar: tqdm | None = None
+
+    def has_ended(self) -> bool:
+        return any(os.path.exists(self.folder / name) for name in ("result.json", "diverged.json"))
+
+    def start(self, device: str) -> bool:
+        """Claim the folder, read the checkpoint and bring wandb up to date. Says whether there is work left."""
+        if self.is_training:
+            return True
+        with guard(self):
+            if not self.has_ended():
+                self.claim_folder()
+            self.record_config(device)
+            tqdm.write(f"{'Already finished' if self.has_ended() else device}: {self.folder}")
+            sys.stdout.flush()
+            if self.has_ended():
+                self.iteration = self.args.num_iterations * (self.folder / "result.json").exists()
+                rows = self.read_rows(self.args.total_timesteps)
+            else:
+                self.record_script()
+                rows = self.rewind_to_checkpoint()
+            if self.args.track:
+                self.mirror = Mirror(self)
+                for row in rows:
+                    self.mirror.log(row)
+            self.is_training = not self.has_ended()
+        return self.is_training
+
+    def claim_folder(self) -> None:
+        if self.folders_by_code and self.code not in self.folders_by_code:
+            code, folder = [*self.folders_by_code.items()][-1]
+            tqdm.write(
+                f"The code differs from that of {folder}, so this is a new run. "
+                f"If the edit changes no result, --same-code-as {code} carries on with that one."
+            )
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        self.lock = filelock.FileLock(self.folder / "lock", thread_local=False)
+        try:
+            self.lock.acquire(blocking=False)
+        except filelock.Timeout:
+            sys.exit(f"Another process holds {self.lock.lock_file}. Wait for it, or change --seed or --output-dir.")
+        except OSError:
+            pass  # this file system has no locks
+
+    def record_config(self, device: str) -> None:
+        if not (self.folder / "config.json").exists():
+            config = {
+                "format": 2,
+                **self.flags,
+                "code": self.code,
+                "parent": self.parent.config if self.parent else None,
+                "command": shlex.join(sys.argv),
+                "device": device,
+                "cores": joblib.cpu_count(),
+                "versions": {library: version(library) for library in LIBRARIES},
+                "wandb_id": uuid.uuid4().hex,
+            }
+            self.save_json("config.json", config)
+        with reading(self.folder / "config.json", "Delete it, and the same command writes it again.") as content:
+            self.config = json.loads(content)
+            uuid.UUID(self.config["wandb_id"])  # the one entry that a script relies on
+
+    def record_script(self) -> None:
+        copy = self.folder / SCRIPT.name
+        if copy.exists() and copy.read_bytes() != self.source:  # the run goes on under another text, so keep both
+            copy = copy.with_suffix(f".{fingerprint(SCRIPT)}.py")
+        self.save(copy.name, self.source)
+
+    def read_rows(self, last_step: int) -> list[dict[str, float]]:
+        """The whole rows of metrics up to `last_step`."""
+        path = self.folder / "metrics.jsonl"
+        rows = []
+        for line in path.read_bytes().splitlines() if path.exists() else []:
+            with suppress(ValueError, KeyError, TypeError):
+                row = json.loads(line)
+                if row["global_step"] <= last_step:
+                    rows.append(row)
+        if len(rows) < self.iteration:
+            advice = "The weights are unharmed. For whole curves, delete the run's folder and train it again."
+            tqdm.write(f"{path} has lost {self.iteration - len(rows)} rows. {advice}", sys.stderr)
+        return rows
+
+    def rewind_to_checkpoint(self) -> list[dict[str, float]]:
+        """Drop the rows that were logged after the checkpoint, and return the others."""
+        rows = []
+        if (self.folder / "checkpoint").exists():
+            with reading(self.folder / "checkpoint", "Delete it, and the run starts again.") as content:
+                self.checkpoint = decode_checkpoint(content)
+            self.iteration = self.checkpoint.iteration
+            self.seconds = self.checkpoint.seconds
+            rows = self.read_rows(self.iteration * self.args.batch_size)
+        self.save("metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows).encode())
+        return rows
+
+    def iterations(self) -> tqdm:
+        """The numbers of the iterations that are left, counted from 1, with a progress bar."""
+        self.saved_at = time.monotonic()
+        self.bar = tqdm(
+            range(self.iteration + 1, self.args.num_iterations + 1),
+            desc=f"seed {self.flags['seed']}",
+            initial=self.iteration,
+            total=self.args.num_iterations,
+            unit=" steps",
+            unit_scale=self.args.batch_size,
+            mininterval=1,
+            leave=False,
+        )
+        return self.bar
+
+    def log(self, iteration: int, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Record an iteration. A loss that is not finite ends the run, and other such values are left out."""
+        self.iteration = iteration
+        steps = iteration * self.args.batch_size
+        if not all(math.isfinite(value) for name, value in metrics.items() if name.endswith(("_loss", "grad_norm"))):
+            self.diverge()
+        self.last_row = {"global_step": steps, "charts/SPS": steps / self.seconds["train_seconds"]}
+        self.last_row |= {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
+        if self.bar is not None and "charts/episodic_return" in self.last_row:
+            self.bar.set_postfix_str(f"return {self.last_row['charts/episodic_return']:.4g}", refresh=False)
+        if iteration < self.args.num_iterations:  # the last row waits for the final evaluation
+            self.append_row(self.last_row)
+
+    def append_row(self, row: dict[str, float]) -> None:
+        line = f"{json.dumps(row)}\n".encode()
+        path = self.folder / "metrics.jsonl"
+        with writing(path), path.open("ab", buffering=0) as file:
+            size = file.tell()
+            if file.write(line) < len(line):
+                file.truncate(size)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if self.mirror:
+            self.mirror.log(row)
+
+    def save(self, name: str, content: bytes) -> None:
+        with replacing(self.folder / name) as partial_file:
+            partial_file.write_bytes(content)
+            with (self.folder / "metrics.jsonl").open("ab") as rows:  # no file may run ahead of the rows on the disk
+                os.fsync(rows.fileno())
+
+    def save_json(self, name: str, content: dict) -> None:
+        self.save(name, json.dumps(content, indent=1, default=str).encode())
+
+    def checkpoint_due(self) -> bool:
+        is_last = self.iteration == self.args.num_iterations
+        return not is_last and time.monotonic() - self.saved_at >= self.args.checkpoint_every
+
+    def save_checkpoint(self, state: dict) -> None:
+        checkpoint = Checkpoint(state=state, iteration=self.iteration, seconds=self.seconds)
+        self.save("checkpoint", encode_checkpoint(checkpoint))
+        self.saved_at = time.monotonic()
+
+    def save_weights(self, weights: Mapping) -> None:
+        self.save(WEIGHTS_FILE, encode_weights(weights))
+
+    def diverge(self) -> None:
+        self.save_json("diverged.json", {"global_step": self.iteration * self.args.batch_size})
+        self.print_result()
+
+    def finish(self, evaluation: Evaluation, **details: object) -> None:
+        returns = [float(score) for score in evaluation.returns]
+        if not np.isfinite(returns).all():
+            self.diverge()
+        metrics = {name: float(value) for name, value in evaluation.metrics.items() if math.isfinite(value)}
+        self.append_row(self.last_row | metrics)
+        result = {
+            "algo": self.args.algo,
+            "env_id": self.args.env_id,
+            "seed": self.flags["seed"],
+            "global_step": self.last_row["global_step"],
+            "sps": self.last_row.get("charts/SPS", 0.0),
+            **self.seconds,
+            "runs_together": self.runs_together,
+            **details,
+            "eval_return": float(np.mean(returns)),
+            "eval_capped": int(evaluation.capped),
+            "eval_returns": returns,
+        }
+        self.save_json("result.json", result)
+        (self.folder / "checkpoint").unlink(missing_ok=True)
+
+    def print_result(self) -> None:
+        if (self.folder / "diverged.json").exists():
+            sys.exit(
+                f"{self.folder} diverged: a loss or a return stopped being finite. Check the rewards, or lower "
+                "--learning-rate. To try these settings again, delete its diverged.json."
+            )
+        remedy = "Delete it to train the run again, or evaluate its weights with --load."
+        with reading(self.folder / "result.json", remedy) as content:
+            result = json.loads(content)
+            episodes = f"{len(result['eval_returns'])} episodes, {result['eval_capped']} cut off"
+            score = np.format_float_positional(result["eval_return"], precision=5, fractional=False, trim="-")
+        tqdm.write(f"Evaluation return {score} ({episodes}): {self.folder.name}")
+
+    def close(self) -> None:
+        if not self.error:
+            with guard(self):
+                self.print_result()
+        if self.mirror:
+            self.mirror.tracker.finish(exit_code=1 if self.error else 0)
+        if self.lock and self.lock.is_locked:
+            self.lock.release()
+            if self.has_ended():
+                Path(self.lock.lock_file).unlink(missing_ok=True)
+
+
+@contextmanager
+def guard(*runs: Run) -> Iterator[None]:
+    """A message from sys.exit, or a lack of memory, ends these runs with one line. The command's others go on."""
+    try:
+        yield
+    except (SystemExit, MemoryError, RuntimeError) as error:
+        if isinstance(error, SystemExit) and isinstance(error.code, str):
+            message = error.code
+        elif isinstance(error, MemoryError) or re.search("(?i)out of memory|allocate memory", str(error)):
+            message = "The device ran out of memory. Lower --minibatch-size, the size of a rollout or --eval-episodes."
+        else:
+            raise
+        if going := [run for run in runs if not run.error]:
+            tqdm.write(message, sys.stderr)
+        for run in going:
+            run.error = message
+            run.is_training = False
+
+
+@contextmanager
+def timed(kind: str, *runs: Run) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
     for run in runs:
-        if run.finished and args.capture_video:
-            params = jax.device_put(msgpack_restore((run.folder / "weights.msgpack").read_bytes()))
-            with imageio.get_writer(run.folder / "video.mp4", fps=15) as video:
-                for frame in film(params, jax.random.PRNGKey(run.flags["seed"]), args):
-                    video.append_data(frame)
+        run.seconds[kind] += time.perf_counter() - started
+
+
+def evaluation_due(iteration: int, args: Args) -> bool:
+    """Whether this iteration passed a multiple of --eval-every. The last one gets the final evaluation instead."""
+    if args.eval_every == 0 or iteration == args.num_iterations:
+        return False
+    return iteration * args.batch_size % args.eval_every < args.batch_size
+
+
+def check_command(runs: list[Run], args: Args) -> None:
+    if args.same_code_as and not re.fullmatch(r"(released|[0-9a-f]{8})(\+[0-9a-f]{8})?", args.same_code_as):
+        sys.exit(f"--same-code-as needs the code that a run's config.json names, and not {args.same_code_as!r}")
+    if args.track and find_spec("wandb") is None:
+        sys.exit("--track needs wandb: pip install wandb")
+    if args.track and "WANDB_SWEEP_ID" in os.environ and len(runs) > 1:
+        sys.exit("A trial of a wandb sweep is one run. Sweep over `seed` and `m`, and leave --num-seeds at 1.")
+    check_parent(runs[0], args)
+
+
+def read_weights(run: Run) -> dict:
+    with reading(run.folder / WEIGHTS_FILE, "Delete the run's folder to train it again.") as content:
+        return decode_weights(content)
+
+
+def save_video(run: Run) -> None:
+    os.environ.setdefault("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")  # start ffmpeg with no fork, unsafe beside threads
+    import imageio.v2 as imageio
+
+    weights = read_weights(run)
+    with replacing(run.folder / "video.mp4") as partial_file:
+        with imageio.get_writer(partial_file, fps=VIDEO_FPS, macro_block_size=2) as video:
+            record_video(weights, run.flags["seed"], run.args, video.append_data)
+        imageio.get_reader(partial_file).close()  # imageio ignores ffmpeg's failures, but cannot open what they leave
+
+
+def conclude(runs: list[Run], args: Args) -> None:
+    """Record the videos, and exit with an error if any run failed."""
+    for run in runs:
+        if args.capture_video and not run.error:
+            with guard(run):
+                save_video(run)
+    errors = [run.error for run in runs if run.error]
+    if errors:
+        sys.exit(f"{len(errors)} of {len(runs)} runs failed. The first: {errors[0]}" if len(runs) > 1 else 1)
+
+
+WEIGHTS_FILE = "weights.msgpack"
+MAX_BATCH_OF_RUNS = 64  # more runs at once make a GPU no faster, and each holds a file open
+Tree = TypeVar("Tree")
+
+
+def encode_weights(weights: Mapping) -> bytes:
+    return msgpack_serialize(weights)
+
+
+def decode_weights(content: bytes) -> dict:
+    return dict(msgpack_restore(content))
+
+
+def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
+    content = {"arrays": checkpoint.state, "iteration": checkpoint.iteration, "seconds": checkpoint.seconds}
+    return msgpack_serialize(content)
+
+
+def decode_checkpoint(content: bytes) -> Checkpoint:
+    saved = msgpack_restore(content)
+    return Checkpoint(state=saved["arrays"], iteration=saved["iteration"], seconds=saved["seconds"])
+
+
+def named_arrays(tree: object) -> dict[str, Array]:
+    return {keystr(path): array for path, array in jax.tree.leaves_with_path(tree)}
+
+
+def shapes(tree: object) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in named_arrays(tree).items()}
+
+
+def get_entry(batched: Tree, index: int) -> Tree:
+    return jax.tree.map(lambda array: np.asarray(array)[index], batched)
+
+
+@partial(jax.jit, donate_argnames="batched")  # in place, so that resuming needs no more memory than starting
+def set_entry(batched: Tree, index: int, entry: Tree) -> Tree:
+    return jax.tree.map(lambda array, value: array.at[index].set(value), batched, entry)
+
+
+def init_arguments(runs: list[Run]) -> dict:
+    """The arguments of `init` for each run, stacked."""
+    each = [run.own_flags | {"loaded": decode_weights(run.parent.weights) if run.parent else None} for run in runs]
+    return jax.tree.map(lambda *values: np.array(values), *each)
+
+
+def check_parent(run: Run, args: Args) -> None:
+    if run.parent:
+        fresh = jax.eval_shape(partial(init, loaded=None, args=args), **run.own_flags)
+        if shapes(fresh.params) != shapes(decode_weights(run.parent.weights)):
+            refuse_parent(run.parent)
+
+
+def final_key(parent: Parent) -> Array:
+    """The key that a run ended with, which chose the episodes of its final evaluation."""
+    with suppress(OSError, ValueError, KeyError):
+        return jnp.array(json.loads((parent.folder / "result.json").read_bytes())["key"], jnp.uint32)
+    # Format 1 did not store it. The key was split in `init`, and once for each rollout or, with one environment, step.
+    config = parent.config
+    iterations = config["total_timesteps"] // (config.get("num_envs", 1) * config["num_steps"])
+    splits = 1 + (iterations if "num_envs" in config else iterations * config["num_steps"])
+    return jax.lax.fori_loop(0, splits, lambda _, key: jax.random.split(key)[0], jax.random.PRNGKey(config["seed"]))
+
+
+class Programs:
+    """`init`, `update` and `evaluate`, vmapped over a batch of as many runs as `runs`, and compiled."""
+
+    def __init__(self, runs: list[Run], args: Args) -> None:
+        started = time.perf_counter()
+        self.size = len(runs)
+        lowered = {"init": jax.jit(jax.vmap(partial(init, args=args))).lower(**init_arguments(runs))}
+        state = lowered["init"].out_info
+        if args.num_iterations:
+            lowered["update"] = jax.jit(jax.vmap(partial(update, args=args)), donate_argnums=0).lower(state)
+        lowered["evaluate"] = jax.jit(jax.vmap(partial(evaluate, args=args))).lower(state)
+        compiled = joblib.Parallel(-1, "threading")(joblib.delayed(program.compile)() for program in lowered.values())
+        self.compiled = dict(zip(lowered, compiled, strict=True))
+        self.seconds = time.perf_counter() - started
+
+    def bytes_needed(self) -> int:
+        uses = [program.memory_analysis() for program in self.compiled.values()]
+        return max(
+            use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+            for use in uses
+        )
+
+
+class Batch:
+    """Runs that train as one program. Entry i of every array belongs to run i, and any spare entries are ignored."""
+
+    def __init__(self, runs: list[Run], programs: Programs) -> None:
+        self.runs = runs
+        self.programs = programs
+        self.last_run = min(runs, key=lambda run: run.iteration)  # the one furthest behind keeps the batch's time
+        for run in runs:
+            run.seconds["compile_seconds"] += programs.seconds
+
+    def joined(self) -> dict[int, Run]:
+        """The runs whose entries are theirs: they have not failed, and wait for no checkpoint to be reached."""
+        return {i: run for i, run in enumerate(self.runs) if run.is_training and not run.checkpoint}
+
+    def for_each(self, action: Callable[[Run, Tree], None], batched: Tree) -> None:
+        for i, run in self.joined().items():
+            with guard(run):
+                action(run, get_entry(batched, i))
+        if not any(run.is_training for run in self.runs):
+            sys.exit("Every run of the batch has failed.")
+
+    def init(self) -> State:
+        spares = self.runs[:1] * (self.programs.size - len(self.runs))
+        state = self.programs.compiled["init"](**init_arguments(self.runs + spares))
+        for i, run in enumerate(self.runs):
+            if run.parent and not run.args.num_iterations and run.flags["seed"] == run.parent.config["seed"]:
+                state = state._replace(key=state.key.at[i].set(final_key(run.parent)))
+        return state
+
+    def iterations(self) -> tqdm:
+        return self.last_run.iterations()
+
+    def resume_if_saved(self, state: State, iteration: int) -> State:
+        """Put in each checkpoint that precedes this iteration. Runs that are further on wait until theirs does."""
+        for i, run in enumerate(self.runs):
+            if run.checkpoint and run.checkpoint.iteration == iteration - 1:
+                with guard(run):
+                    saved = run.checkpoint.state
+                    run.checkpoint = None
+                    if any(np.shape(saved.get(name, [])) != shape[1:] for name, shape in shapes(state).items()):
+                        sys.exit(f"{run.folder / 'checkpoint'} does not fit this code. Delete it to start again.")
+                    entry = jax.tree.map_with_path(lambda path, _, saved=saved: saved[keystr(path)], state)
+                    state = set_entry(state, i, entry)
+        return state
+
+    def update(self, state: State) -> tuple[State, Metrics]:
+        with timed("train_seconds", *self.joined().values()):
+            return jax.block_until_ready(self.programs.compiled["update"](state))
+
+    def evaluate(self, state: State) -> Evaluation:
+        return self.programs.compiled["evaluate"](state)
+
+    def log(self, iteration: int, metrics: Metrics) -> None:
+        self.for_each(lambda run, own: run.log(iteration, own), jax.device_get(metrics))
+
+    def save_checkpoint_if_due(self, state: State) -> None:
+        if self.last_run.checkpoint_due():
+            self.for_each(lambda run, own: run.save_checkpoint(named_arrays(own)), state)
+            self.last_run.saved_at = time.monotonic()
+
+    def save_weights(self, params: Params) -> None:
+        self.for_each(Run.save_weights, params)
+
+    def finish(self, evaluation: Evaluation, key: Array) -> None:
+        peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+
+        def finish_run(run: Run, own: tuple[Evaluation, Array]) -> None:
+            own_evaluation, own_key = own
+            run.finish(own_evaluation, peak_gpu_bytes=peak, key=own_key.tolist())
+
+        self.for_each(finish_run, (evaluation, key))
+
+
+def device_bytes() -> int:
+    stats = jax.devices()[0].memory_stats()
+    return stats["bytes_limit"] if stats else psutil.virtual_memory().available
+
+
+def compile_to_fit(runs: list[Run], args: Args) -> Programs:
+    """The programs for as many runs at once as the device can hold. A CPU is faster with one run to a program."""
+    most = 1 if jax.default_backend() == "cpu" else MAX_BATCH_OF_RUNS
+    while True:
+        num_batches = math.ceil(len(runs) / most)
+        programs = Programs(runs[: math.ceil(len(runs) / num_batches)], args)
+        most = programs.size * device_bytes() // programs.bytes_needed()
+        if most >= programs.size:
+            return programs
+        if programs.size == 1:
+            sys.exit(
+                f"One run needs {programs.bytes_needed() / 1e9:.1f} GB, and the device has {device_bytes() / 1e9:.1f}. "
+                "Lower --minibatch-size, the size of a rollout or --eval-episodes."
+            )
+        most = max(most, 1)
+
+
+def train_batch(runs: list[Run], programs: Programs, threads: int, args: Args) -> None:
+    started = [run for run in runs if run.start(jax.devices()[0].device_kind)]
+    for run in started:
+        run.runs_together = threads * len(started)
+    if started:
+        with guard(*started):
+            train(Batch(started, programs), args)
+    for run in runs:
         run.close()
-    if failed := sum(not run.finished for run in runs):
-        sys.exit(f"{failed} of {len(runs)} runs have no result, as their loss stopped being finite.")
+
+
+def train_runs(runs: list[Run], args: Args) -> None:
+    """A GPU trains a batch of runs at a time. A CPU trains a run on each core, as far as its memory allows."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # so that several commands can share a GPU
+    cache_dir = os.environ.get("JAX_COMPILATION_CACHE_DIR", str(Path.home() / ".cache/reppo"))
+    jax.config.update("jax_compilation_cache_dir", cache_dir)
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # jobs that share those caches can crash
+    check_command(runs, args)
+
+    waiting: list[Run] = []
+    for run in runs:  # the first run with work left starts now, so that its troubles show before any compilation
+        if (waiting and not run.has_ended()) or run.start(jax.devices()[0].device_kind):
+            waiting.append(run)
+        else:
+            run.close()
+    if waiting:
+        programs = compile_to_fit(waiting, args)
+        batches = [waiting[i : i + programs.size] for i in range(0, len(waiting), programs.size)]
+        threads = 1
+        if jax.default_backend() == "cpu":
+            threads = max(1, min(len(batches), joblib.cpu_count(), device_bytes() // programs.bytes_needed()))
+        tasks = [joblib.delayed(train_batch)(batch, programs, threads, args) for batch in batches]
+        joblib.Parallel(threads, "threading")(tasks)
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Args))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C stops every run at once, as the files survive any kill
+    main(parse_args(sys.argv[1:]))
