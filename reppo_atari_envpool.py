@@ -160,16 +160,12 @@ class Args:
 
 def expected_improvement(returns: Tensor, q: Tensor, probs: Tensor, m: float) -> Tensor:
     """EI_m(R) = E[(R − best q of m − 1 draws from π)₊], Eq. 10. (B, N), (B, K), (B, K) -> (B, N)"""
-    index = torch.arange(q.shape[-1], device=q.device)
-    own_q = q[:, :, None]
-    other_q = q[:, None, :]
-    is_below = (other_q < own_q) | ((other_q == own_q) & (index < index[:, None]))  # (B, K, K)
-    mass_below = (is_below * probs[:, None, :]).sum(-1)
-    rank = is_below.sum(-1)
-    best_at_most = torch.where(rank == len(index) - 1, 1.0, (mass_below + probs).clamp(1e-8, 1) ** (m - 1))
-    best_below = torch.where(rank == 0, 0.0, mass_below.clamp(1e-8, 1) ** (m - 1))
-    weight = best_at_most - best_below  # P(best of m − 1 draws = q_i)
-    gain = (returns[:, :, None] - other_q).clamp(min=0)  # (B, N, K)
+    q, order = q.sort(-1)  # (B, K), worst action first
+    mass = probs.gather(-1, order).cumsum(-1)  # P(one draw ≤ q_i). Summed from the worst, so it cannot cancel
+    best_below = mass[:, :-1].clamp(1e-8, 1) ** (m - 1)  # P(best of m − 1 draws ≤ q_i). The floor is for m < 1
+    zero = torch.zeros_like(q[:, :1])
+    weight = best_below.diff(prepend=zero, append=zero + 1)  # P(best of m − 1 draws = q_i)
+    gain = (returns[:, :, None] - q[:, None, :]).clamp(min=0)  # (B, N, K)
     return (weight[:, None, :] * gain).sum(-1)
 
 
@@ -756,7 +752,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "reppo_atari_envpool"
-RELEASED_CODE = "dc0c34b2"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "9904ff2f"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("torch", "envpool", "numpy")
 ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "greedy"}  # as stored runs that lack them behaved
 VIDEO_FPS = 15

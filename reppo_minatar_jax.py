@@ -178,16 +178,11 @@ Minibatch = TypeVar("Minibatch")
 
 def expected_improvement(returns: Array, q: Array, probs: Array, m: Array | float) -> Array:
     """EI_m(R) = E[(R − best q of m − 1 draws from π)₊], Eq. 10. (B, N), (B, K), (B, K) -> (B, N)"""
-    index = jnp.arange(q.shape[-1])
-    own_q = q[:, :, None]
-    other_q = q[:, None, :]
-    is_below = (other_q < own_q) | ((other_q == own_q) & (index < index[:, None]))  # (B, K, K)
-    mass_below = (is_below * probs[:, None, :]).sum(-1)
-    rank = is_below.sum(-1)
-    best_at_most = jnp.where(rank == len(index) - 1, 1.0, jnp.clip(mass_below + probs, 1e-8, 1) ** (m - 1))
-    best_below = jnp.where(rank == 0, 0.0, jnp.clip(mass_below, 1e-8, 1) ** (m - 1))
-    weight = best_at_most - best_below  # P(best of m − 1 draws = q_i)
-    gain = jnp.maximum(returns[:, :, None] - other_q, 0)  # (B, N, K)
+    q, probs = jax.lax.sort_key_val(q, probs)  # (B, K), worst action first
+    mass = probs.cumsum(-1)  # P(one draw ≤ q_i). Summed from the worst, so it cannot cancel
+    best_below = mass[:, :-1].clip(1e-8, 1) ** (m - 1)  # P(best of m − 1 draws ≤ q_i). The floor is for m < 1
+    weight = jnp.diff(best_below, prepend=0, append=1)  # P(best of m − 1 draws = q_i)
+    gain = jnp.maximum(returns[:, :, None] - q[:, None, :], 0)  # (B, N, K)
     return (weight[:, None, :] * gain).sum(-1)
 
 
@@ -627,7 +622,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "reppo_minatar_jax"
-RELEASED_CODE = "bc53fb7e"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "e245ac4a"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("jax", "flax", "optax", "pgx")
 ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "greedy"}  # as stored runs that lack them behaved
 VIDEO_FPS = 15
