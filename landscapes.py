@@ -1,17 +1,17 @@
 """Why exploration helps policy gradients: it reshapes the objective, and the estimates of its gradient.
 
 The hill and the corridor of Adrien Bolland's talk "Reimagining Exploration" (2025), judged by its four criteria, and
-ReMax judged by the same ones. With J the return and L the objective that is climbed:
+ReMax judged by the same ones. With J the return, and L the objective that is climbed in its place:
 
     coherence        ε, the return lost at the maximum of L
-    pseudoconcavity  L has one maximum
+    pseudoconcavity  whether L has only one maximum
     efficiency       the least chance, over all policies, that an estimated gradient climbs L
-    attraction       the least chance that it climbs J, in the ball around L's maximum that reaches the bonus's
+    attraction       the least chance that it climbs J, over policies as near to L's maximum as the bonus's maximum is
 
     python landscapes.py
     python landscapes.py --study corridor --seed 2
 
-Shapes: T = 100 steps, N episodes, S = 15 tiles.
+Shapes: T = 100 steps, N episodes, S = 15 tiles, E gradient estimates, P policies (values of θ), M values of ReMax's m.
 """
 
 # /// script
@@ -19,15 +19,19 @@ Shapes: T = 100 steps, N episodes, S = 15 tiles.
 # dependencies = ["jax>=0.10", "matplotlib", "numpy", "tqdm", "tyro>=1"]
 # ///
 
+import contextlib
+import io
 import json
 import math
+import os
 import sys
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from functools import cache
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,20 +42,26 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 
-def number(kind: type, wanted: str, allowed: Callable[[float], bool]) -> Any:
-    """A numeric flag that accepts 1e7, and refuses NaN and values out of range."""
+def number(kind: type, low: float, high: float) -> tyro.constructors.PrimitiveConstructorSpec:
+    """A flag that takes a number from `low` to `high`. A whole number may be written as 1e7."""
 
-    def parse(words: list[str]) -> Any:
+    def parse(words: list[str]) -> float:
         value = float(words[0])
-        if not (math.isfinite(value) and allowed(value) and kind(value) == value):
-            raise ValueError(f"expected {wanted}, got {words[0]}")
+        if not low <= value <= high or kind(value) != value:
+            raise ValueError(f"expected {'a whole' if kind is int else 'a'} number from {low:g} to {high:g}")
         return kind(value)
 
-    return tyro.constructors.PrimitiveConstructorSpec(1, kind.__name__.upper(), parse, allowed, lambda x: [str(x)])
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=f"{low:g}..{high:g}" if kind is int else "FLOAT",
+        instance_from_str=parse,
+        is_instance=lambda value: isinstance(value, int | float),
+        str_from_instance=lambda value: [str(value)],
+    )
 
 
-Samples = Annotated[int, number(int, "a whole number from 1 to 20000", lambda x: 1 <= x <= 20_000)]
-Whole = Annotated[int, number(int, "a whole number from 0 to 2e9", lambda x: 0 <= x <= 2e9)]
+Whole = Annotated[int, number(int, 0, 2e9)]
+Samples = Annotated[int, number(int, 1, 20_000)]
 
 
 @dataclass(frozen=True)
@@ -65,323 +75,719 @@ class Args:
     output_dir: str = "figures/landscapes"  # for the figures and summary.json
 
 
-T, GAMMA = 100, 0.99
-DISCOUNT = GAMMA ** np.arange(T)
+# The method: the four criteria. The first two judge an objective, and the other two the estimates of its gradient.
+
+Point = tuple[int, ...]  # an index into a grid of policies
 
 
-def maxima(values: np.ndarray, least: float) -> list[tuple[tuple[int, ...], float]]:
-    """Peaks of a grid, best first, with their height above the saddle to a higher peak, if that exceeds `least`."""
-    peak_of: dict[tuple, tuple] = {}
-    prominence: dict[tuple, float] = {}
-    for point in sorted(np.ndindex(values.shape), key=lambda x: -values[x]):  # lower a waterline; islands merge
-        around = product(*((i - 1, i, i + 1) for i in point))
-        best, *lower = sorted({peak_of[x] for x in around if x in peak_of} or {point}, key=lambda x: -values[x])
-        prominence |= {best: math.inf} | {peak: values[peak] - values[point] for peak in lower}
-        if lower:
-            peak_of = {x: best if peak in lower else peak for x, peak in peak_of.items()}
-        peak_of[point] = best
-    return [(peak, float(x)) for peak, x in prominence.items() if x > least]
+class Peak(NamedTuple):
+    point: Point
+    prominence: float  # its height above the saddle that joins it to a higher peak; infinite for the highest
 
 
-def criteria(objective: np.ndarray, returns: np.ndarray, least: float, **axes: np.ndarray) -> dict[str, Any]:
-    """Coherence and pseudoconcavity of an objective on a grid, and where its maxima are."""
-    peaks = maxima(objective, least)
-    found = [
-        {name: axis[i] for (name, axis), i in zip(axes.items(), peak, strict=True)}
-        | {"return": returns[peak], "prominence": None if math.isinf(prominence) else prominence}
-        for peak, prominence in peaks
-    ]
-    return {"epsilon": returns.max() - returns[peaks[0][0]], "pseudoconcave": len(peaks) == 1, "maxima": found}
+def find_peaks(values: np.ndarray, min_prominence: float) -> list[Peak]:
+    """The local maxima of a grid that stand out by more than `min_prominence`, highest first.
+
+    Picture the grid under water that drains away. Each peak appears as an island. The point at which two islands
+    join is a saddle, which settles the prominence of the lower peak.
+    """
+
+    def depth(point: Point) -> float:
+        return -values[point]
+
+    peak_of: dict[Point, Point] = {}  # for each dry point, the highest point of its island
+    prominence: dict[Point, float] = {}
+    for point in sorted(np.ndindex(values.shape), key=depth):
+        neighbours = product(*[(i - 1, i, i + 1) for i in point])
+        islands = {peak_of[neighbour] for neighbour in neighbours if neighbour in peak_of}
+        if not islands:
+            peak_of[point] = point
+            prominence[point] = math.inf
+            continue
+        highest, *lower = sorted(islands, key=depth)
+        peak_of[point] = highest
+        for peak in lower:
+            prominence[peak] = float(values[peak] - values[point])
+            for dry_point in peak_of:
+                if peak_of[dry_point] == peak:
+                    peak_of[dry_point] = highest
+    peaks = [Peak(point=point, prominence=height) for point, height in prominence.items()]
+    return [peak for peak in peaks if peak.prominence > min_prominence]
 
 
-# The hill. A car starts in the shallow valley at x = −3, and pushes with a ~ N(K (x − 3), σ²) toward the deep one.
+@dataclass(frozen=True)
+class Landscape:
+    epsilon: float  # coherence
+    pseudoconcave: bool
+    maxima: list[dict[str, float | None]]  # the coordinates, return and prominence of each, highest first
+
+
+def judge_landscape(
+    objective: np.ndarray, returns: np.ndarray, grid: dict[str, np.ndarray], min_prominence: float
+) -> Landscape:
+    """Coherence and pseudoconcavity. `grid` holds the name and the coordinates of each axis of the two arrays."""
+    peaks = find_peaks(objective, min_prominence)
+    maxima = []
+    for peak in peaks:
+        maximum = {name: grid[name][i] for name, i in zip(grid, peak.point, strict=True)}
+        maximum["return"] = returns[peak.point]
+        maximum["prominence"] = None if math.isinf(peak.prominence) else peak.prominence  # JSON has no infinity
+        maxima.append(maximum)
+    return Landscape(epsilon=returns.max() - returns[peaks[0].point], pseudoconcave=len(peaks) == 1, maxima=maxima)
+
+
+def chance_of_climbing(estimates: np.ndarray, slope: np.ndarray | float) -> np.ndarray:
+    """The share of `estimates` (P, E) with the sign of the true `slope` (P,). An estimate of 0 climbs nothing."""
+    return (estimates.T * np.sign(slope) > 0).mean(0)
+
+
+def efficiency(estimates: np.ndarray, slope: np.ndarray) -> float:
+    """The least chance, over the policies, that an estimate climbs the objective with this slope."""
+    return chance_of_climbing(estimates, slope).min()
+
+
+def attraction(improves_return: np.ndarray, objective: np.ndarray, bonus: np.ndarray) -> float:
+    """The least chance of climbing the return, in the ball around the objective's maximum that reaches the bonus's."""
+    distance = abs(np.arange(len(objective)) - objective.argmax())
+    in_ball = distance <= distance[bonus.argmax()]
+    return improves_return[in_ball].min()
+
+
+# What the two studies share.
+
+HORIZON = 100  # T
+GAMMA = 0.99
+DISCOUNTS = GAMMA ** np.arange(HORIZON)
+DPI = 100  # of the saved figures
+
+
+class Findings(NamedTuple):
+    numbers: Mapping[str, object]  # for summary.json
+    figures: Mapping[str, Figure]  # by file name
+
+
+# The hill. A car starts in a shallow valley, and pushes toward a deep one with a ~ N(K (x − TARGET), σ²), where K is
+# the policy's gain. The reward at each step is the car's depth.
+
 HEIGHT = np.polynomial.Polynomial([0, 0, 0, -5 / 108, -1 / 18, 1 / 324, 1 / 243])
-GAINS, SIGMAS = np.arange(-40, 31) / 10, np.array([0.01, *np.arange(1, 17) / 4, 5, 6])
-BONUSES = {"state": (0.05, 0.1, 0.5, 1), "action": (0.01, 0.1, 0.5)}
+START = -3.0  # the floor of the shallow valley, at height −1
+TARGET = 3.0  # the floor of the deep valley, at height −2
+MIN_X = -4  # a car that reaches either end stays there
+MAX_X = 5
+MASS = 0.5
+GRAVITY = 9.81
+FRICTION = 0.65
+MAX_FORCE = 10
+EULER_STEPS = 10  # for which each action is held
+EULER_DT = 0.01
+
+GAINS = np.arange(-40, 31) / 10  # −4 to 3
+SIGMAS = np.array([0.01, *np.arange(1, 17) / 4, 5, 6])  # nearly 0, then 0.25 to 4, then two that show the smoothing
+MAX_BONUS_SIGMA = 4  # the bonuses are judged on the talk's grid, which ends here
+HILL_PROMINENCE = 0.5  # a lower peak may be noise: at the default --num-rollouts, standard errors are below 0.3
+HILL_BONUS_WEIGHTS = {"state": (0.05, 0.1, 0.5, 1), "action": (0.01, 0.1, 0.5)}
+NUM_BINS = 20  # of the histogram of positions that gives the state entropy
+BIN_WIDTH = (MAX_X - MIN_X) / NUM_BINS
+
+# REINFORCE on the gain, with σ either held at FINAL_SIGMA or annealed to it.
+NUM_SEEDS = 16
+NUM_UPDATES = 600
+EPISODES_PER_UPDATE = 64
+INITIAL_GAIN = 1.0
+LEARNING_RATE = 0.01
+GRADIENT_SCALE = 10  # a gradient is divided by this,
+GRADIENT_CLIP = 2  # and then clipped to ± this
+INITIAL_SIGMA = 6  # an annealed σ stays here for half of the updates, then falls linearly
+FINAL_SIGMA = 0.5
+
+
+class Car(NamedTuple):
+    x: Array  # (N,)
+    velocity: Array  # (N,)
+
+
+class HillNoise(NamedTuple):
+    action: Array  # (T, N), standard normal: the policy's own noise
+    wind: Array  # (T, N), standard normal: added to the action
+
+
+def hill_noise(key: Array, num_episodes: int) -> HillNoise:
+    normal = jax.random.normal(key, (HORIZON, 2, num_episodes))
+    return HillNoise(action=normal[:, 0], wind=normal[:, 1])
 
 
 def height(x: Array, derivative: int = 0) -> Array:
+    """HEIGHT or one of its derivatives, by Horner's rule, so that JAX can trace it."""
     result = jnp.zeros_like(x)
-    for coefficient in HEIGHT.deriv(derivative).coef[::-1]:
+    for coefficient in reversed(HEIGHT.deriv(derivative).coef):
         result = result * x + float(coefficient)
     return result
 
 
-def drive(gain: Array, sigma: Array, noise: Array) -> Array:
-    """Positions (T + 1, N), from the policy's and the wind's standard normal noise (T, 2, N)."""
+def euler_step(car: Car, force: Array) -> Car:
+    """Move a point mass along the hill for EULER_DT."""
+    slope = height(car.x, derivative=1)
+    curvature = height(car.x, derivative=2)
+    push = force / MASS - GRAVITY * slope - car.velocity**2 * slope * curvature
+    acceleration = push / (1 + slope**2) - FRICTION * car.velocity
+    is_free = (MIN_X < car.x) & (car.x < MAX_X)
+    return Car(
+        x=jnp.clip(car.x + EULER_DT * car.velocity * is_free, MIN_X, MAX_X),
+        velocity=(car.velocity + EULER_DT * acceleration) * is_free,
+    )
 
-    def euler(car: tuple[Array, Array], force: Array) -> tuple[Array, Array]:
-        x, v = car
-        slope, free = height(x, 1), (-4 < x) & (x < 5)
-        acceleration = (force / 0.5 - 9.81 * slope - v**2 * slope * height(x, 2)) / (1 + slope**2) - 0.65 * v
-        return jnp.clip(x + 0.01 * v * free, -4, 5), (v + 0.01 * acceleration) * free
 
-    def step(car: tuple[Array, Array], noise: Array) -> tuple[Any, Array]:
-        force = jnp.clip(gain * (car[0] - 3) + sigma * noise[0] + noise[1], -10, 10)
-        car = jax.lax.fori_loop(0, 10, lambda _, car: euler(car, force), car)
-        return car, car[0]
+def drive(gain: Array, sigma: Array, noise: HillNoise) -> Array:
+    """Roll out N episodes of a policy. Returns the positions (T + 1, N), the start included."""
 
-    start = jnp.full(noise.shape[-1], -3.0)
-    return jnp.vstack([start, jax.lax.scan(step, (start, 0 * start), noise)[1]])
+    def step(car: Car, noise: HillNoise) -> tuple[Car, Array]:
+        action = gain * (car.x - TARGET) + sigma * noise.action
+        force = jnp.clip(action + noise.wind, -MAX_FORCE, MAX_FORCE)
+        car = jax.lax.fori_loop(0, EULER_STEPS, lambda _, car: euler_step(car, force), car)
+        return car, car.x
+
+    num_episodes = noise.action.shape[1]
+    start = Car(x=jnp.full(num_episodes, START), velocity=jnp.zeros(num_episodes))
+    _, positions = jax.lax.scan(step, start, noise)
+    return jnp.vstack([start.x, positions])
 
 
 @jax.jit
-def hill_point(gain: Array, sigma: Array, noise: Array) -> tuple[Array, Array]:
-    """The return, and the discounted state entropy over 20 bins."""
-    x = drive(gain, sigma, noise)
-    bins = jnp.clip((x[:-1] + 4) / 0.45, 0, 19).astype(int)
-    visits = DISCOUNT @ jax.vmap(lambda x: jnp.bincount(x, length=20))(bins) / x.shape[1]
-    return -DISCOUNT @ height(x[1:]).mean(1), -jax.scipy.special.xlogy(visits, visits / DISCOUNT.sum() / 0.45).sum()
+def evaluate_on_hill(gain: Array, sigma: Array, noise: HillNoise) -> tuple[Array, Array]:
+    """A policy's return, and the discounted entropy of its positions."""
+    positions = drive(gain, sigma, noise)
+    num_episodes = positions.shape[1]
+    mean_return = -DISCOUNTS @ height(positions[1:]).mean(1)
+
+    bins = jnp.clip((positions[:-1] - MIN_X) / BIN_WIDTH, 0, NUM_BINS - 1).astype(int)  # (T, N)
+    counts = jax.vmap(lambda row: jnp.bincount(row, length=NUM_BINS))(bins)  # (T, bins)
+    visits = DISCOUNTS @ counts / num_episodes
+    density = visits / DISCOUNTS.sum() / BIN_WIDTH
+    state_entropy = -jax.scipy.special.xlogy(visits, density).sum()
+    return mean_return, state_entropy
 
 
 @jax.jit
 def reinforce(key: Array, sigmas: Array) -> Array:
-    """The gain after each update from K = 1, with one σ for each update."""
+    """Learn the gain, with one update for each σ in `sigmas`. Returns the gain after each update."""
 
-    def step(gain: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-        key, sigma = now
-        noise = jax.random.normal(key, (T, 2, 64))
-        x = drive(gain, sigma, noise)
-        to_go = jax.lax.cumsum(-DISCOUNT[:, None] * height(x[1:]), reverse=True)
-        gradient = (noise[:, 0] * (x[:-1] - 3) / sigma * (to_go - to_go.mean(1, keepdims=True))).sum(0).mean()
-        gain += 0.01 * jnp.clip(gradient / 10, -2, 2)
+    def update(gain: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+        noise_key, sigma = inputs
+        noise = hill_noise(noise_key, EPISODES_PER_UPDATE)
+        positions = drive(gain, sigma, noise)
+        discounted_rewards = -DISCOUNTS[:, None] * height(positions[1:])  # (T, N)
+        reward_to_go = jax.lax.cumsum(discounted_rewards, reverse=True)
+        advantage = reward_to_go - reward_to_go.mean(1, keepdims=True)
+        score = noise.action * (positions[:-1] - TARGET) / sigma  # ∂ log π(a | x) / ∂K
+        gradient = (score * advantage).sum(0).mean()
+        gain += LEARNING_RATE * jnp.clip(gradient / GRADIENT_SCALE, -GRADIENT_CLIP, GRADIENT_CLIP)
         return gain, gain
 
-    return jax.lax.scan(step, jnp.float32(1), (jax.random.split(key, len(sigmas)), sigmas))[1]
+    noise_keys = jax.random.split(key, len(sigmas))
+    _, gains = jax.lax.scan(update, jnp.float32(INITIAL_GAIN), (noise_keys, sigmas))
+    return gains
 
 
-def plot_smoothing(returns: np.ndarray, paths: dict[str, np.ndarray]) -> Figure:
-    figure = Figure((13, 4), layout="constrained")
-    valley, curves, learning = figure.subplots(1, 3)
-    valley.plot(*HEIGHT.linspace(200, (-4, 4.3)))
-    valley.plot([-3, 3], HEIGHT(np.array([-3, 3])), "o")
-    valley.set(xlabel="position x", ylabel="height", title="The car starts at −3; the reward is its depth")
-    for sigma in 0.01, 2, 3, 5:
-        curves.plot(GAINS, returns[SIGMAS == sigma][0], label=f"σ = {sigma}")
-    curves.set(xlabel="gain K", ylabel="return", title="Action noise smooths the second maximum away")
-    for i, (name, gains) in enumerate(paths.items()):
-        learning.plot(gains.T, f"C{i}", alpha=0.5, linewidth=1)[0].set_label(name)
-    learning.set(xlabel="REINFORCE update", ylabel="gain K", title="Shrinking σ finds the best gain (16 seeds)")
-    curves.legend()
-    learning.legend()
+def smoothing_study(returns: np.ndarray, key: Array) -> Findings:
+    """Action noise smooths the return, so REINFORCE escapes the lesser maximum if σ starts large."""
+    smoothing = {}
+    for sigma, row in zip(SIGMAS, returns, strict=True):
+        landscape = judge_landscape(objective=row, returns=row, grid={"gain": GAINS}, min_prominence=HILL_PROMINENCE)
+        smoothing[f"{sigma:g}"] = asdict(landscape)
+
+    schedules = {
+        "fixed": np.full(NUM_UPDATES, FINAL_SIGMA),
+        "annealed": np.interp(range(NUM_UPDATES), [NUM_UPDATES // 2, NUM_UPDATES - 1], [INITIAL_SIGMA, FINAL_SIGMA]),
+    }
+    seed_keys = jax.random.split(key, NUM_SEEDS)
+    reinforce_each_seed = jax.vmap(reinforce, in_axes=(0, None))
+    gains = {}
+    final_gains = {}
+    for name, sigmas in schedules.items():
+        gains[name] = np.array(reinforce_each_seed(seed_keys, sigmas))  # (seeds, updates)
+        final_gains[name] = gains[name][:, -1].tolist()
+    return Findings(
+        numbers={"smoothing": smoothing, "continuation": final_gains},
+        figures={"hill_smoothing": plot_smoothing(returns, gains)},
+    )
+
+
+def plot_smoothing(returns: np.ndarray, gains: dict[str, np.ndarray]) -> Figure:
+    figure = Figure(figsize=(13, 4), layout="constrained")
+    hill_axes, return_axes, learning_axes = figure.subplots(1, 3)
+
+    x, heights = HEIGHT.linspace(200, domain=(MIN_X, 4.3))  # further right, the slope dwarfs both valleys
+    floors = np.array([START, TARGET])
+    hill_axes.plot(x, heights)
+    hill_axes.plot(floors, HEIGHT(floors), "o")
+    hill_axes.set(xlabel="position x", ylabel="height", title="The car starts at −3; the reward is its depth")
+
+    for sigma in (0.01, 2, 3, 5):  # a few of SIGMAS
+        return_axes.plot(GAINS, returns[SIGMAS == sigma].T, label=f"σ = {sigma}")
+    return_axes.set(xlabel="gain K", ylabel="return", title="Action noise smooths the second maximum away")
+    return_axes.legend()
+
+    labels = {"fixed": f"σ = {FINAL_SIGMA}", "annealed": f"σ from {INITIAL_SIGMA} to {FINAL_SIGMA}"}
+    for i, name in enumerate(gains):
+        lines = learning_axes.plot(gains[name].T, color=f"C{i}", alpha=0.5, linewidth=1)
+        lines[0].set_label(labels[name])
+    learning_axes.set(
+        xlabel="REINFORCE update", ylabel="gain K", title=f"Shrinking σ finds the best gain ({NUM_SEEDS} seeds)"
+    )
+    learning_axes.legend()
     return figure
 
 
-def hill_study(args: Args) -> tuple[dict[str, Any], dict[str, Figure]]:
-    noise_key, learning_key = jax.random.split(jax.random.PRNGKey(args.seed))
-    noise = jax.random.normal(noise_key, (T, 2, args.num_rollouts))  # the same at each point, for a smooth surface
-    grid = [[hill_point(gain, sigma, noise) for gain in GAINS] for sigma in tqdm(SIGMAS, "hill")]
-    returns, state_entropy = np.array(grid, float).transpose(2, 0, 1)
-    smoothing = {f"{sigma:g}": criteria(row, row, 0.5, gain=GAINS) for sigma, row in zip(SIGMAS, returns, strict=True)}
-
-    schedules = {"σ = 0.5": np.full(600, 0.5), "σ from 6 to 0.5": np.interp(range(600), [300, 599], [6, 0.5])}
-    keys = jax.random.split(learning_key, 16)
-    paths = {name: np.array(jax.vmap(reinforce, (0, None))(keys, sigmas)) for name, sigmas in schedules.items()}
-    final_gains = {name: x[:, -1].tolist() for name, x in zip(("fixed", "annealed"), paths.values(), strict=True)}
-    figures = {"hill_smoothing": plot_smoothing(returns, paths), "hill_bonuses": Figure((13, 6), layout="constrained")}
-
-    kept, bonuses = SIGMAS <= 4, {}
-    action_entropy = DISCOUNT.sum() * np.log(2 * np.pi * np.e * SIGMAS[:, None] ** 2) / 2
+def hill_bonus_study(returns: np.ndarray, state_entropy: np.ndarray) -> Findings:
+    """An entropy bonus can remove the lesser maximum, at the price of moving the best one."""
+    entropies = {
+        "state": state_entropy,
+        "action": DISCOUNTS.sum() * np.log(2 * np.pi * np.e * SIGMAS[:, None] ** 2) / 2,  # a Gaussian's, at each step
+    }
     objectives = {"none": returns}
-    for kind, entropy in ("state", state_entropy), ("action", action_entropy):
-        objectives |= {f"{kind}_{weight}": returns + weight * entropy for weight in BONUSES[kind]}
-    for axes, (name, objective) in zip(figures["hill_bonuses"].subplots(2, 4).flat, objectives.items(), strict=True):
-        found = bonuses[name] = criteria(objective[kept], returns[kept], 0.5, sigma=SIGMAS, gain=GAINS)
-        axes.contourf(GAINS, SIGMAS[kept], objective[kept], 30)
-        axes.plot(*([x[axis] for x in found["maxima"]] for axis in ("gain", "sigma")), "r*", ms=12, clip_on=False)
+    for kind, weights in HILL_BONUS_WEIGHTS.items():
+        for weight in weights:
+            objectives[f"{kind}_{weight}"] = returns + weight * entropies[kind]
+
+    rows = SIGMAS <= MAX_BONUS_SIGMA
+    grid = {"sigma": SIGMAS[rows], "gain": GAINS}
+    figure = Figure(figsize=(13, 6), layout="constrained")
+    figure.suptitle("A large bonus leaves one maximum (★), which can cost ε of return. Yellow is high.")
+    bonuses = {}
+    for i, (name, objective) in enumerate(objectives.items()):
+        landscape = judge_landscape(objective[rows], returns[rows], grid, HILL_PROMINENCE)
+        bonuses[name] = asdict(landscape)
+
+        axes = figure.add_subplot(2, math.ceil(len(objectives) / 2), i + 1)
+        axes.contourf(grid["gain"], grid["sigma"], objective[rows], levels=30)
+        for maximum in landscape.maxima:
+            axes.plot(np.array(maximum["gain"]), np.array(maximum["sigma"]), "r*", markersize=12, clip_on=False)
         label = "no bonus" if name == "none" else name.replace("_", " entropy × ")
-        axes.set(xlabel="gain K", ylabel="σ", title=f"{label}: ε = {found['epsilon']:.1f}")
-    figures["hill_bonuses"].suptitle(
-        "A large bonus leaves one maximum (★), which can cost ε of return. Yellow is high."
-    )
-    return {"smoothing": smoothing, "continuation": final_gains, "bonuses": bonuses}, figures
+        axes.set(xlabel="gain K", ylabel="σ", title=f"{label}: ε = {landscape.epsilon:.1f}")
+    return Findings(numbers={"bonuses": bonuses}, figures={"hill_bonuses": figure})
 
 
-# The corridor. The agent tries RIGHT with probability θ, and moves with probability 0.3. The last tile holds and pays.
-TILES, MOVES, BONUS_WEIGHT, BATCH, Q_NOISE = 15, 0.3, 0.02, 8, 0.1
-THETAS, RETRIES = np.arange(1, 100) / 100, np.array([0.8, 1, 1.2, 2, 3])
-CRITICS = ("exact", "uncertain", "sampled")
+def hill_study(args: Args) -> list[Findings]:
+    noise_key, learning_key = jax.random.split(jax.random.PRNGKey(args.seed))
+    noise = hill_noise(noise_key, args.num_rollouts)  # the same for every policy, so that the surface is smooth
+    returns = np.zeros((len(SIGMAS), len(GAINS)))
+    state_entropy = np.zeros_like(returns)
+    for i, sigma in enumerate(tqdm(SIGMAS, desc="hill")):
+        row = [evaluate_on_hill(gain, sigma, noise) for gain in GAINS]  # JAX can overlap calls that nothing waits for
+        returns[i], state_entropy[i] = np.transpose(row)
+    return [smoothing_study(returns, learning_key), hill_bonus_study(returns, state_entropy)]
 
 
-class Corridor(NamedTuple):
-    visits: np.ndarray  # (T, S): γ^t times the chance of being on each tile
-    q: np.ndarray  # (T, S, 2): of LEFT and RIGHT
+# The corridor. The agent starts on the first tile, and tries RIGHT with probability θ, otherwise LEFT. It cannot leave
+# the last tile, which pays 1 at every step.
+
+NUM_TILES = 15  # S
+GOAL = NUM_TILES - 1
+LEFT = 0
+RIGHT = 1
+MOVE_CHANCE = 0.3  # otherwise the agent stays where it is
+
+THETA_DIVISIONS = 100
+THETAS = np.arange(1, THETA_DIVISIONS) / THETA_DIVISIONS  # 0.01 to 0.99
+MIN_EFFICIENCY_THETA = 0.05  # efficiency is judged from here up
+DIFFERENCE_STEP = 1e-6  # in θ, for an objective's true slope
+EPISODES_PER_ESTIMATE = 8
+ROUNDING_ERROR = 1e-12  # returns this close to their mean are equal to it
+BONUSES = ("none", "state", "action")
+CORRIDOR_BONUS_WEIGHT = 0.02
+
+M_VALUES = np.array([0.8, 1, 1.2, 2, 3])
+CRITICS = ("exact", "uncertain", "sampled")  # ReMax sees the true Q, Q with noise, or a Monte Carlo return
+GAP_NOISE = 0.1  # the uncertain critic's standard deviation on Q(RIGHT) − Q(LEFT)
+SAMPLED_PROMINENCE = 0.01  # the sampled critic's objective is itself an estimate, whose lower peaks are noise
 
 
-def solve(theta: float) -> Corridor:
-    """Dynamic programming, forward for the visits and backward for Q."""
-    stay = np.eye(TILES)
-    moved = np.stack([stay[np.clip(np.arange(TILES) + way, 0, TILES - 1)] for way in (-1, 1)], 1)
-    moved[-1] = stay[-1]
-    kernel, policy = MOVES * moved + (1 - MOVES) * stay[:, None], np.array([1 - theta, theta])  # (S, 2, S), (2,)
-    visits, q = [stay[0]], [np.zeros((TILES, 2))]
-    for _ in range(T):
-        visits.append(GAMMA * visits[-1] @ (policy @ kernel))
-        q.append(stay[-1][:, None] + GAMMA * kernel @ (q[-1] @ policy))
-    return Corridor(np.array(visits[:-1]), np.array(q[:0:-1]))
+class Solution(NamedTuple):
+    visits: np.ndarray  # (T, S): γ^t times the chance of being on each tile at step t
+    q: np.ndarray  # (T, S, 2): the values of LEFT and RIGHT
 
 
-def corridor_objectives(theta: float) -> np.ndarray:
-    """The return, then the objective with the state bonus and with the action bonus."""
-    visits = solve(theta).visits.sum(0)
-    state_entropy = -visits @ np.log(visits / visits.sum())
-    action_entropy = -visits.sum() * (theta * np.log(theta) + (1 - theta) * np.log(1 - theta))
-    return visits[-1] + BONUS_WEIGHT * np.array([0, state_entropy, action_entropy])
+@cache
+def solve_corridor(theta: float) -> Solution:
+    """Dynamic programming, forward in time for the visits and backward for Q."""
+    transitions = np.zeros((NUM_TILES, 2, NUM_TILES))  # P(next tile | tile, action)
+    for tile in range(GOAL):
+        transitions[tile, :, tile] = 1 - MOVE_CHANCE
+        transitions[tile, LEFT, max(tile - 1, 0)] += MOVE_CHANCE
+        transitions[tile, RIGHT, tile + 1] += MOVE_CHANCE
+    transitions[GOAL, :, GOAL] = 1
+    reward = np.zeros((NUM_TILES, 2))
+    reward[GOAL] = 1
+    policy = np.array([1 - theta, theta])
+
+    visits = np.zeros((HORIZON, NUM_TILES))
+    visits[0, 0] = 1
+    for t in range(1, HORIZON):
+        visits[t] = GAMMA * visits[t - 1] @ (policy @ transitions)
+
+    q = np.zeros((HORIZON, NUM_TILES, 2))
+    next_value = np.zeros(NUM_TILES)
+    for t in reversed(range(HORIZON)):
+        q[t] = reward + GAMMA * transitions @ next_value
+        next_value = q[t] @ policy
+    return Solution(visits=visits, q=q)
 
 
-def expected_remax_gradient(theta: float, m: float, noise: float) -> float:
-    """The mean of ReMax's estimate when the gap between the two Q-values is seen with normal noise of this size."""
-    visits, q = solve(theta)
-    gap = upside = q[..., 1] - q[..., 0]
-    if noise:
-        cdf = np.vectorize(math.erfc)(-gap / noise / math.sqrt(2)) / 2
-        upside = gap * cdf + noise * np.exp(-((gap / noise) ** 2) / 2) / math.sqrt(2 * math.pi)  # E[(seen gap)₊]
-    return m * (visits * ((1 - theta) ** (m - 1) * upside - theta ** (m - 1) * (upside - gap))).sum()
+def corridor_objectives(theta: float) -> dict[str, float]:
+    """The exact objective with each of BONUSES. With none, it is the return."""
+    visits = solve_corridor(theta).visits.sum(0)  # (S,)
+    bonuses = {
+        "none": 0,
+        "state": -visits @ np.log(visits / visits.sum()),
+        "action": -visits.sum() * (theta * np.log(theta) + (1 - theta) * np.log(1 - theta)),
+    }
+    return {name: visits[GOAL] + CORRIDOR_BONUS_WEIGHT * bonus for name, bonus in bonuses.items()}
 
 
-def two_action_advantage(returns: Array, q: Array, rivals: Array, theta: Array, m: Any) -> Array:
-    """EI(R) − Σ π EI(q_a) against `rivals`, as in RePPO. `q` and `rivals` hold LEFT and RIGHT on their first axis."""
-    all_low = jnp.where(rivals[0] <= rivals[1], (1 - theta) ** (m - 1), theta ** (m - 1))
-    low, high = jnp.minimum(*rivals), jnp.maximum(*rivals)
-
-    def improvement(x: Array) -> Array:
-        return (1 - all_low) * jnp.maximum(x - high, 0) + all_low * jnp.maximum(x - low, 0)
-
-    return improvement(returns) - (1 - theta) * improvement(q[0]) - theta * improvement(q[1])
+def corridor_slope(theta: float, bonus: str) -> float:
+    """An objective's derivative in θ, by a central difference."""
+    above = corridor_objectives(theta + DIFFERENCE_STEP)[bonus]
+    below = corridor_objectives(theta - DIFFERENCE_STEP)[bonus]
+    return (above - below) / (2 * DIFFERENCE_STEP)
 
 
-def walk(theta: Array, uniform: Array) -> tuple[Array, Array]:
-    """Tiles (T, N), and whether each action was RIGHT, from uniform noise (2, T, N)."""
-    right = uniform[0] < theta
+def expected_remax_gradient(theta: float, m: float, gap_noise: float) -> float:
+    """The exact mean of ReMax's estimate, for a critic that sees the gap between the Q-values with normal noise."""
+    solution = solve_corridor(theta)
+    gap = solution.q[..., RIGHT] - solution.q[..., LEFT]  # (T, S), never negative
+    right_gain = gap  # E[(seen gap)₊]: by how much RIGHT improves on LEFT
+    if gap_noise:
+        z = gap / gap_noise
+        normal_cdf = np.vectorize(math.erfc)(-z / math.sqrt(2)) / 2
+        right_gain = gap * normal_cdf + gap_noise * np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
+    left_gain = right_gain - gap  # E[(−seen gap)₊]
+    # An action improves on the other m − 1 draws only if they are all the other action.
+    gradient = (1 - theta) ** (m - 1) * right_gain - theta ** (m - 1) * left_gain
+    return m * (solution.visits * gradient).sum()
+
+
+def two_action_advantage(returns: Array, q: Array, rivals: Array, theta: Array, m: np.ndarray | float) -> Array:
+    """RePPO's advantage EI(R) − Σ π_a EI(q_a), where EI is the expected improvement over the best of m − 1 `rivals`.
+
+    `returns` is (N,). `q` and `rivals` are (2, N), LEFT first. An `m` of shape (M, 1) gives (M, N).
+    """
+    low = jnp.minimum(rivals[LEFT], rivals[RIGHT])
+    high = jnp.maximum(rivals[LEFT], rivals[RIGHT])
+    left_is_low = rivals[LEFT] <= rivals[RIGHT]
+    all_low = jnp.where(left_is_low, (1 - theta) ** (m - 1), theta ** (m - 1))  # P(best of m − 1 draws = low)
+
+    def improvement(value: Array) -> Array:
+        return (1 - all_low) * jnp.maximum(value - high, 0) + all_low * jnp.maximum(value - low, 0)
+
+    return improvement(returns) - (1 - theta) * improvement(q[LEFT]) - theta * improvement(q[RIGHT])
+
+
+class CorridorNoise(NamedTuple):
+    action: Array  # (T, N), uniform: decides which way the agent tries
+    move: Array  # (T, N), uniform: decides whether it moves
+    critic: Array  # (T, 2, N), standard normal: the uncertain critic's errors
+
+
+class Episodes(NamedTuple):
+    """N episodes. Every field is (T, N)."""
+
+    tile: Array
+    is_right: Array  # whether the action was RIGHT
+    reward: Array
+    score: Array  # ∂ log π(action) / ∂θ
+
+
+def walk(theta: Array, noise: CorridorNoise) -> Episodes:
+    """Roll out N episodes of a policy."""
 
     def step(tile: Array, move: Array) -> tuple[Array, Array]:
-        return jnp.where(tile == TILES - 1, tile, jnp.maximum(tile + move, 0)), tile
+        next_tile = jnp.where(tile == GOAL, tile, jnp.maximum(tile + move, 0))
+        return next_tile, tile
 
-    moves = (2 * right - 1) * (uniform[1] < MOVES)
-    return jax.lax.scan(step, jnp.zeros_like(moves[0]), moves)[1], right
+    is_right = noise.action < theta
+    moves = jnp.where(is_right, 1, -1) * (noise.move < MOVE_CHANCE)
+    _, tiles = jax.lax.scan(step, jnp.zeros_like(moves[0]), moves)
+    return Episodes(
+        tile=tiles,
+        is_right=is_right,
+        reward=(tiles == GOAL).astype(float),
+        score=jnp.where(is_right, 1 / theta, -1 / (1 - theta)),
+    )
+
+
+def reinforce_estimates(theta: Array, solution: Solution, episodes: Episodes, discounts: Array) -> dict[str, Array]:
+    """REINFORCE's estimates (E,) of the slope of the objective with each of BONUSES."""
+    tile_probs = solution.visits.sum(0) / solution.visits.sum()
+    bonuses = {
+        "none": jnp.zeros(()),
+        "state": -jnp.log(tile_probs)[episodes.tile],
+        "action": jnp.where(episodes.is_right, -jnp.log(theta), -jnp.log(1 - theta)),
+    }
+    returns = []
+    for name in BONUSES:
+        rewards = episodes.reward + CORRIDOR_BONUS_WEIGHT * bonuses[name]
+        returns.append((discounts[:, None] * rewards).sum(0))
+    batches = jnp.stack(returns).reshape(len(BONUSES), -1, EPISODES_PER_ESTIMATE)
+    advantages = batches - batches.mean(-1, keepdims=True)
+    advantages *= abs(advantages) > ROUNDING_ERROR
+    scores = episodes.score.sum(0).reshape(-1, EPISODES_PER_ESTIMATE)
+    # The baseline includes each episode's own return. Dividing by one episode fewer removes that bias.
+    estimates = (scores * advantages).sum(-1) / (EPISODES_PER_ESTIMATE - 1)
+    return dict(zip(BONUSES, estimates, strict=True))
+
+
+class Tail(NamedTuple):
+    """Sums from one step to the end of each episode."""
+
+    returns: Array  # (N,)
+    gradients: dict[str, Array]  # (M, N) for each critic
+
+
+def remax_estimates(
+    theta: Array, solution: Solution, episodes: Episodes, discounts: Array, critic_noise: Array
+) -> dict[str, Array]:
+    """ReMax's estimates (M, E) with each of CRITICS: m Σ_t γ^t score_t advantage_t, averaged over a few episodes."""
+    m = M_VALUES[:, None]
+
+    def step_back(tail: Tail, t: Array) -> tuple[Tail, None]:
+        is_right = episodes.is_right[t]
+        returns = episodes.reward[t] + GAMMA * tail.returns
+        q = solution.q[t].T[:, episodes.tile[t]]  # (2, N)
+        noisy_q = q + critic_noise[t] * GAP_NOISE / math.sqrt(2)  # two independent errors add up to GAP_NOISE
+        replaced_q = jnp.where(jnp.stack([~is_right, is_right]), returns, q)  # RePPO's Q-replacement
+
+        def taken(q: Array) -> Array:
+            return jnp.where(is_right, q[RIGHT], q[LEFT])
+
+        advantages = {
+            "exact": two_action_advantage(returns=taken(q), q=q, rivals=q, theta=theta, m=m),
+            "uncertain": two_action_advantage(returns=taken(noisy_q), q=noisy_q, rivals=noisy_q, theta=theta, m=m),
+            "sampled": two_action_advantage(returns=returns, q=q, rivals=replaced_q, theta=theta, m=m),
+        }
+        weight = discounts[t] * episodes.score[t]
+        gradients = {critic: tail.gradients[critic] + weight * advantages[critic] for critic in CRITICS}
+        return Tail(returns=returns, gradients=gradients), None
+
+    num_episodes = episodes.tile.shape[1]
+    empty = Tail(returns=jnp.zeros(num_episodes), gradients=dict.fromkeys(CRITICS, jnp.zeros((len(m), num_episodes))))
+    whole, _ = jax.lax.scan(step_back, empty, jnp.arange(HORIZON), reverse=True)
+    estimates = {}
+    for critic, gradients in whole.gradients.items():
+        estimates[critic] = m * gradients.reshape(len(m), -1, EPISODES_PER_ESTIMATE).mean(-1)
+    return estimates
 
 
 @jax.jit
-def estimates(theta: Array, solved: Corridor, uniform: Array, normal: Array) -> tuple[Array, Array]:
-    """Gradient estimates from BATCH episodes each: REINFORCE's (3 objectives, n), and ReMax's (critics, retries, n)."""
-    (tile, right), discounts = walk(theta, uniform), GAMMA ** jnp.arange(T)  # JAX may hold DISCOUNT in float32
-    score, reward = jnp.where(right, 1 / theta, -1 / (1 - theta)), 1.0 * (tile == TILES - 1)
-    state_bonus = -jnp.log(solved.visits.sum(0) / solved.visits.sum())[tile]
-    action_bonus = jnp.where(right, -jnp.log(theta), -jnp.log(1 - theta))
-    shaped = [(discounts[:, None] * (reward + BONUS_WEIGHT * x)).sum(0) for x in (0, state_bonus, action_bonus)]
-    centred = jnp.stack(shaped).reshape(3, -1, BATCH)
-    centred -= centred.mean(-1, keepdims=True)
-    centred *= abs(centred) > 1e-12  # equal returns give no gradient, not rounding residue
-    plain = (score.sum(0).reshape(-1, BATCH) * centred).sum(-1) / (BATCH - 1)
-
-    def step(later: tuple[Array, Array], now: tuple[Any, ...]) -> tuple[Any, None]:
-        discount, q_table, tile, right, score, reward, normal = now
-        sampled, q = reward + GAMMA * later[0], q_table.T[:, tile]
-        noisy = q + normal * Q_NOISE / math.sqrt(2)
-        replaced = jnp.where(jnp.stack([~right, right]), sampled, q)
-        critics = [(jnp.where(right, x[1], x[0]), x, x) for x in (q, noisy)] + [(sampled, q, replaced)]
-        advantage = jnp.stack([two_action_advantage(R, x, rivals, theta, RETRIES[:, None]) for R, x, rivals in critics])
-        return (sampled, later[1] + discount * score * advantage), None
-
-    start = 0 * reward[0], jnp.zeros((len(CRITICS), len(RETRIES), tile.shape[1]))
-    remax = jax.lax.scan(step, start, (discounts, solved.q, tile, right, score, reward, normal), reverse=True)[0][1]
-    return plain, RETRIES[:, None] * remax.reshape(*remax.shape[:2], -1, BATCH).mean(-1)
+def gradient_estimates(theta: Array, solution: Solution, noise: CorridorNoise) -> dict[str, Array]:
+    """REINFORCE's estimates under the names in BONUSES, and ReMax's under those in CRITICS, from the same episodes."""
+    episodes = walk(theta, noise)
+    discounts = GAMMA ** jnp.arange(HORIZON)  # not DISCOUNTS, which JAX may have cached in float32
+    by_bonus = reinforce_estimates(theta, solution, episodes, discounts)
+    by_critic = remax_estimates(theta, solution, episodes, discounts, noise.critic)
+    return by_bonus | by_critic
 
 
-def sample_estimates(thetas: Any, args: Args) -> tuple[np.ndarray, np.ndarray]:
-    """`estimates` at each θ from the same noise, in float64: near θ = 0 the true gradient is below 1e-20."""
-    rng, episodes = np.random.default_rng(args.seed), args.num_estimates * BATCH
-    with jax.enable_x64(True):
-        uniform, normal = jnp.array(rng.random((2, T, episodes))), jnp.array(rng.standard_normal((T, 2, episodes)))
-        results = [jax.device_get(estimates(theta, solve(theta), uniform, normal)) for theta in thetas]
-    return np.array([x[0] for x in results]), np.array([x[1] for x in results])
+def sample_estimates(thetas: Iterable[float], args: Args) -> dict[str, np.ndarray]:
+    """`gradient_estimates` at each θ from the same noise: (P, E) for a bonus, and (P, M, E) for a critic."""
+    rng = np.random.default_rng(args.seed)
+    num_episodes = args.num_estimates * EPISODES_PER_ESTIMATE
+    with jax.enable_x64(True):  # near θ = 0 the true gradient is below 1e-20
+        noise = CorridorNoise(
+            action=jnp.array(rng.random((HORIZON, num_episodes))),
+            move=jnp.array(rng.random((HORIZON, num_episodes))),
+            critic=jnp.array(rng.standard_normal((HORIZON, 2, num_episodes))),
+        )
+        by_theta = []
+        for theta in thetas:
+            estimates = gradient_estimates(theta, solve_corridor(theta), noise)
+            by_theta.append(jax.device_get(estimates))
+    return jax.tree.map(lambda *rows: np.stack(rows), *by_theta)
 
 
-def judge(
-    objective: np.ndarray, slope: np.ndarray, gradients: np.ndarray, returns: np.ndarray, least: float = 0
-) -> dict[str, Any]:
-    """The criteria for estimates (θ, n) of an objective's slope. The return rises with θ, so up climbs it."""
-    climbs = (gradients * np.sign(slope)[:, None] > 0).mean(1)
-    found = {"efficiency": climbs[THETAS >= 0.05].min(), "improves_return": (gradients > 0).mean(1).tolist()}
-    return criteria(objective, returns, least, theta=THETAS) | found | {"mean_gradient": slope.tolist()}
+class Verdict(NamedTuple):
+    """The criteria for one estimator in the corridor."""
+
+    landscape: Landscape
+    efficiency: float
+    improves_return: np.ndarray  # (P,): the chance that an estimate climbs the return
+    mean_gradient: np.ndarray  # (P,)
+
+    def numbers(self) -> dict[str, object]:
+        return {
+            **asdict(self.landscape),
+            "efficiency": self.efficiency,
+            "improves_return": self.improves_return.tolist(),
+            "mean_gradient": self.mean_gradient.tolist(),
+        }
 
 
-def bonus_study(objectives: np.ndarray, gradients: np.ndarray) -> tuple[dict[str, Any], Figure]:
-    slopes = np.array([corridor_objectives(x + 1e-6) - corridor_objectives(x - 1e-6) for x in THETAS]).T / 2e-6
-    figure, summary = Figure((10, 4), layout="constrained"), {}
-    left, right = figure.subplots(1, 2)
-    for i, name in enumerate(("none", "state", "action")):
-        found = summary[name] = judge(objectives[i], slopes[i], gradients[:, i], objectives[0])
-        if name != "none":
-            distance = abs(np.arange(len(THETAS)) - objectives[i].argmax())
-            ball = distance <= distance[(objectives[i] - objectives[0]).argmax()]
-            found["attraction"] = np.array(found["improves_return"])[ball].min()
-        left.plot(THETAS, objectives[i], label="no bonus" if name == "none" else f"{name} entropy × {BONUS_WEIGHT}")
-        right.plot(THETAS, found["improves_return"])
-    left.set(xlabel="θ, the chance of RIGHT", ylabel="objective", title="The bonuses leave the best policy in place")
-    right.set(
-        xlabel="θ",
-        ylabel="chance that an estimate points up the return",
-        title="but give a signal where there was none",
+def judge_estimator(
+    estimates: np.ndarray, objective: np.ndarray, slope: np.ndarray, returns: np.ndarray, min_prominence: float
+) -> Verdict:
+    """Judge `estimates` (P, E) of an objective's slope. The other arrays are (P,)."""
+    judged = THETAS >= MIN_EFFICIENCY_THETA
+    return Verdict(
+        landscape=judge_landscape(objective, returns, {"theta": THETAS}, min_prominence),
+        efficiency=efficiency(estimates[judged], slope[judged]),
+        improves_return=chance_of_climbing(estimates, slope=1),  # the return rises with θ everywhere
+        mean_gradient=slope,
     )
-    left.legend()
-    return summary, figure
 
 
-def remax_study(returns: np.ndarray, gradients: np.ndarray) -> tuple[dict[str, Any], Figure]:
-    figure = Figure((13, 7), layout="constrained")
-    summary: dict[str, Any] = {name: {} for name in CRITICS}
-    panels = figure.subplots(2, 3, sharex=True, sharey="row")
-    for (i, name), (j, m) in product(enumerate(CRITICS), enumerate(RETRIES)):
-        slope = gradients[:, i, j].mean(1)
-        if name != "sampled":
-            slope = np.array([expected_remax_gradient(x, m, Q_NOISE * (name == "uncertain")) for x in THETAS])
-        objective = np.append(0, np.cumsum(slope[1:] + slope[:-1]) / 200)  # whose slope the mean estimate is
-        least = 0.01 if name == "sampled" else 0  # lower peaks of a sampled mean are noise
-        found = summary[name][f"{m:g}"] = judge(objective, slope, gradients[:, i, j], returns, least)
-        panels[0, i].plot(THETAS, found["improves_return"])
-        panels[1, i].plot(THETAS, slope, label=f"m = {m:g}: ε = {found['epsilon']:.1f}")
-    titles = "Exact Q: m only rescales", "Uncertain Q: m > 1 pulls toward θ = ½", "Sampled returns: noise biases m > 1"
-    for (top, bottom), title in zip(panels.T, titles, strict=True):
-        top.set_title(title)
-        bottom.legend(loc=(0.43 if top is panels[0, 1] else 0.02, 0.03))
-        bottom.set_yscale("symlog", linthresh=1e-2)
-        bottom.axhline(0, color="black", linewidth=0.5)
-        bottom.set_xlabel("θ, the chance of RIGHT")
-    panels[0, 0].set_ylabel("chance that an estimate points up the return")
-    panels[1, 0].set_ylabel("mean estimate")
-    return summary, figure
+THETA_LABEL = "θ, the chance of RIGHT"
+CHANCE_LABEL = "chance that an estimate points up the return"
 
 
-def corridor_study(args: Args) -> tuple[dict[str, Any], dict[str, Figure]]:
-    objectives = np.array([corridor_objectives(theta) for theta in THETAS]).T
-    plain, remax = sample_estimates(tqdm(THETAS, "corridor"), args)
-    (bonuses, bonus_figure), (retries, remax_figure) = bonus_study(objectives, plain), remax_study(objectives[0], remax)
-    summary = {"theta": THETAS.tolist(), "return": objectives[0].tolist(), "bonuses": bonuses, "remax": retries}
-    return summary, {"corridor_bonuses": bonus_figure, "corridor_remax": remax_figure}
+def corridor_bonus_study(returns: np.ndarray, estimates: dict[str, np.ndarray]) -> Findings:
+    """A bonus gives REINFORCE a signal where no episode reaches the goal."""
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    objective_axes, chance_axes = figure.subplots(1, 2)
+    bonuses = {}
+    for name in BONUSES:
+        objective = np.array([corridor_objectives(theta)[name] for theta in THETAS])
+        slope = np.array([corridor_slope(theta, name) for theta in THETAS])
+        verdict = judge_estimator(estimates[name], objective, slope, returns, min_prominence=0)
+        bonuses[name] = verdict.numbers()
+        label = "no bonus"
+        if name != "none":
+            bonuses[name]["attraction"] = attraction(verdict.improves_return, objective, bonus=objective - returns)
+            label = f"{name} entropy × {CORRIDOR_BONUS_WEIGHT}"
+        objective_axes.plot(THETAS, objective, label=label)
+        chance_axes.plot(THETAS, verdict.improves_return)
+    objective_axes.set(xlabel=THETA_LABEL, ylabel="objective", title="The bonuses leave the best policy in place")
+    objective_axes.legend()
+    chance_axes.set(xlabel="θ", ylabel=CHANCE_LABEL, title="but give a signal where there was none")
+    return Findings(numbers={"bonuses": bonuses}, figures={"corridor_bonuses": figure})
 
 
-def writable_folder(path: str) -> Path:
-    folder = Path(path).expanduser()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        sys.exit(f"--output-dir cannot be written to: {error}")
-    return folder
+def judge_remax(critic: str, m: float, estimates: np.ndarray, returns: np.ndarray) -> Verdict:
+    """With Q held fixed, ReMax gives only a gradient. Its objective here is the integral of its mean estimate."""
+    if critic == "sampled":  # its mean has no closed form
+        slope = estimates.mean(1)
+        min_prominence = SAMPLED_PROMINENCE
+    else:
+        gap_noise = GAP_NOISE if critic == "uncertain" else 0
+        slope = np.array([expected_remax_gradient(theta, m, gap_noise) for theta in THETAS])
+        min_prominence = 0
+    integral = np.cumsum(slope[1:] + slope[:-1]) / (2 * THETA_DIVISIONS)  # the trapezoid rule
+    objective = np.append(0, integral)
+    return judge_estimator(estimates, objective, slope, returns, min_prominence)
+
+
+def corridor_remax_study(returns: np.ndarray, estimates: dict[str, np.ndarray]) -> Findings:
+    """What retrying does to the gradient depends on what the critic knows."""
+    titles = {
+        "exact": "Exact Q: m only rescales",
+        "uncertain": "Uncertain Q: m > 1 pulls toward θ = ½",
+        "sampled": "Sampled returns: noise biases m > 1",
+    }
+    figure = Figure(figsize=(13, 7), layout="constrained")
+    chance_row, mean_row = figure.subplots(2, len(CRITICS), sharex=True, sharey="row")
+    remax: dict[str, dict[str, object]] = {critic: {} for critic in CRITICS}
+    for critic, chance_axes, mean_axes in zip(CRITICS, chance_row, mean_row, strict=True):
+        for i, m in enumerate(M_VALUES):
+            verdict = judge_remax(critic, m, estimates[critic][:, i], returns)
+            remax[critic][f"{m:g}"] = verdict.numbers()
+            chance_axes.plot(THETAS, verdict.improves_return)
+            mean_axes.plot(THETAS, verdict.mean_gradient, label=f"m = {m:g}: ε = {verdict.landscape.epsilon:.1f}")
+        chance_axes.set_title(titles[critic])
+        legend_x = 0.43 if critic == "uncertain" else 0.02  # clear of the curves
+        mean_axes.legend(loc=(legend_x, 0.03))
+        mean_axes.set_yscale("symlog", linthresh=1e-2)
+        mean_axes.axhline(0, color="black", linewidth=0.5)
+        mean_axes.set_xlabel(THETA_LABEL)
+    chance_row[0].set_ylabel(CHANCE_LABEL)
+    mean_row[0].set_ylabel("mean estimate")
+    return Findings(numbers={"remax": remax}, figures={"corridor_remax": figure})
+
+
+def corridor_study(args: Args) -> list[Findings]:
+    returns = np.array([corridor_objectives(theta)["none"] for theta in THETAS])
+    estimates = sample_estimates(tqdm(THETAS, desc="corridor"), args)
+    return [
+        Findings(numbers={"theta": THETAS.tolist(), "return": returns.tolist()}, figures={}),
+        corridor_bonus_study(returns, estimates),
+        corridor_remax_study(returns, estimates),
+    ]
+
+
+STUDIES = {"hill": hill_study, "corridor": corridor_study}
 
 
 def main(args: Args) -> None:
-    folder, studies = writable_folder(args.output_dir), {"hill": hill_study, "corridor": corridor_study}
-    path = folder / "summary.json"
-    summary = json.loads(path.read_bytes()) if path.exists() else {}  # other studies' figures stay, so their numbers do
-    for name in studies if args.study == "all" else [args.study]:
-        numbers, figures = studies[name](args)
-        for title, figure in figures.items():
-            figure.savefig(folder / f"{title}.png", dpi=100)
-        summary[name] = {"flags": vars(args), **numbers}
-        path.write_text(json.dumps(summary, indent=1, allow_nan=False))
+    folder = writable_folder(args.output_dir)
+    read_summary(folder)  # a damaged file stops the command now, and not after the work
+    names = list(STUDIES) if args.study == "all" else [args.study]
+    for name in names:
+        numbers: dict[str, object] = {"flags": asdict(args)}
+        figures: dict[str, Figure] = {}
+        for part in STUDIES[name](args):
+            numbers.update(part.numbers)
+            figures.update(part.figures)
+        save_study(folder, {name: numbers}, figures)
     print(f"Wrote the figures and summary.json to {folder}")
+
+
+# ---- Bookkeeping: a fork need not read past this line. ----
+
+
+def writable_folder(path: str) -> Path:
+    """Make the output folder, and stop now if it could not take the results later."""
+    folder = Path(os.path.expanduser(path))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(b"0")  # a full disk may still allow an empty file
+    except OSError as error:
+        sys.exit(f"--output-dir {folder} cannot be written to: {error.strerror}")
+    return folder
+
+
+def read_summary(folder: Path) -> dict[str, object]:
+    """The numbers that earlier commands left in this folder."""
+    path = folder / "summary.json"
+    try:
+        summary = json.loads(path.read_bytes())
+        if not isinstance(summary, dict):
+            raise ValueError("it holds no JSON object")
+        json.dumps(summary, allow_nan=False)  # what could not be written back is damaged too
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        sys.exit(f"{path} cannot be read ({error}). Delete it, or choose another --output-dir.")
+    return summary
+
+
+def replace_files(folder: Path, contents: dict[str, bytes]) -> None:
+    """Write every file in full under another name before any is renamed, so that a failure spoils no earlier file."""
+    drafts = {name: folder / f".{name}.{os.getpid()}.tmp" for name in contents}
+    try:
+        for name, draft in drafts.items():
+            with draft.open("wb") as file:
+                file.write(contents[name])
+                file.flush()
+                os.fsync(file.fileno())
+        for name, draft in drafts.items():
+            draft.replace(folder / name)
+    except OSError as error:
+        sys.exit(f"{folder / name} cannot be written ({error.strerror}). Make room, or choose another --output-dir.")
+    finally:
+        for draft in drafts.values():
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+def save_study(folder: Path, entries: Mapping[str, object], figures: Mapping[str, Figure]) -> None:
+    """Save a study's figures, and add its entries to summary.json. Other studies' figures and entries stay."""
+    contents = {}
+    for name, figure in figures.items():
+        image = io.BytesIO()
+        figure.savefig(image, format="png", dpi=DPI)
+        contents[f"{name}.png"] = image.getvalue()
+    summary = read_summary(folder)
+    summary.update(entries)
+    contents["summary.json"] = json.dumps(summary, indent=1, allow_nan=False).encode()
+    replace_files(folder, contents)
 
 
 if __name__ == "__main__":
