@@ -325,20 +325,15 @@ def explained_variance(samples: Samples) -> float:
 class Agent(nn.Module):
     """Flat observations (B, D) in the task's own units -> logits (B, K) and Q-values (B, K)."""
 
-    def __init__(self, inputs: int, num_actions: int, algo: str = "reppo") -> None:
+    def __init__(self, inputs: int, num_actions: int, algo: str = "reppo", critic_gain: float = 1.0) -> None:
         super().__init__()
-        self.obs_statistics = RunningStatistics(inputs)
-        self.return_statistics = RunningStatistics(1)
+        self.normalize = ObservationScale(inputs)
+        self.reward_scale = RewardScale(1)
         self.actor = mlp(inputs, num_actions, gain=0.01)
-        self.critic = mlp(inputs, 1 if algo == "ppo_v" else num_actions, gain=1.0)
+        self.critic = mlp(inputs, 1 if algo == "ppo_v" else num_actions, gain=critic_gain)
 
     def forward(self, obs: Tensor, illegal: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self.heads(self.normalize(obs), illegal)
-
-    def normalize(self, obs: Tensor) -> Tensor:
-        if not self.obs_statistics.count:
-            return obs
-        return ((obs - self.obs_statistics.offset) / self.obs_statistics.spread).clamp(-10, 10)
 
     def logits(self, normalized_obs: Tensor, illegal: Tensor | None) -> Tensor:
         logits = self.actor(normalized_obs)
@@ -366,37 +361,62 @@ def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
     return layer
 
 
+def make_agent(args: Args) -> Agent:
+    task = inspect_task(args)
+    critic_gain = 0.01 if args.normalize_reward else 1.0  # large random Q-values would drown a rare reward
+    return Agent(inputs=len(task.is_pixel), num_actions=task.num_actions, algo=args.algo, critic_gain=critic_gain)
+
+
 class RunningStatistics(nn.Module):
-    """The mean and variance of all that it has been shown. They are buffers, so they are saved with the weights."""
+    """Statistics of all that it has been shown. They are buffers, so they are saved with the weights."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.count = nn.Buffer(torch.zeros((), dtype=torch.long))
         self.mean = nn.Buffer(torch.zeros(size, dtype=torch.float64))
-        self.variance = nn.Buffer(torch.zeros(size, dtype=torch.float64))
-        self.offset = nn.Buffer(torch.zeros(size))
-        self.spread = nn.Buffer(torch.ones(size))
+        self.std = nn.Buffer(torch.zeros(size, dtype=torch.float64))
+        self.largest = nn.Buffer(torch.zeros(size, dtype=torch.float64))  # in magnitude
         self.register_load_state_dict_pre_hook(keep_missing_buffers)
 
-    def update(self, batch: Tensor, is_pixel: Tensor | None = None) -> None:
+    def add(self, batch: Tensor) -> None:
         batch_variance, batch_mean = torch.var_mean(batch.double(), dim=0, correction=0)
         self.count.add_(len(batch))
         share = len(batch) / int(self.count)
         shift = batch_mean - self.mean
         self.mean.add_(share * shift)
-        self.variance[:] = (1 - share) * (self.variance + share * shift**2) + share * batch_variance
+        self.std[:] = ((1 - share) * (self.std**2 + share * shift**2) + share * batch_variance).sqrt()
+        self.largest[:] = self.largest.maximum(batch.abs().amax(0))
 
-        # A relative floor suits any units, and keeps the rounding errors of a constant from being magnified.
-        spread = self.variance.sqrt().maximum(1e-6 * self.mean.abs()).clamp(min=1e-30)
-        if is_pixel is not None and is_pixel.any():  # one scale for all pixels, or noise in dull ones would stand out
-            spread[is_pixel] = (self.mean.abs() + spread)[is_pixel].max()
+
+TINY = 1e-30  # stands in for a spread of 0, and is too small to depend on anyone's units
+
+
+class ObservationScale(RunningStatistics):
+    """Centres each input and divides it by its spread. Before its first update it changes nothing."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.offset = nn.Buffer(torch.zeros(size))
+        self.spread = nn.Buffer(torch.ones(size))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return ((obs - self.offset) / self.spread).clamp(-10, 10) if self.count else obs
+
+    def update(self, obs: Tensor, is_pixel: Tensor) -> None:
+        self.add(obs)
+        # Pixels keep their own unit, or noise in dull ones would stand out. Small numbers are codes, as in MiniGrid.
+        pixel_unit = 255.0 if (self.largest[is_pixel] > 32).any() else 1.0
         self.offset[:] = self.mean
-        self.spread[:] = spread
+        self.spread[:] = self.std.maximum(torch.where(is_pixel, pixel_unit, TINY))
 
 
-def make_agent(args: Args) -> Agent:
-    task = inspect_task(args)
-    return Agent(inputs=len(task.is_pixel), num_actions=task.num_actions, algo=args.algo)
+class RewardScale(RunningStatistics):
+    """Divides rewards by the spread of the discounted return. Before its first update it changes nothing."""
+
+    def forward(self, reward: Tensor) -> Tensor:
+        # A rare reward has a small spread. It would come out so large that the critic's gradient swamps the actor's.
+        spread = self.std.maximum(self.largest / 3).clamp(min=TINY)
+        return reward / spread.float() if self.count else reward
 
 
 # ---- The environment ----
@@ -458,8 +478,8 @@ def find_pixels(space: gym.Space) -> np.ndarray:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = space.values() if isinstance(space, spaces.Dict) else space
         return np.concatenate([find_pixels(part) for part in parts])
-    axes = len(space.shape) if isinstance(space, spaces.Box) else 0
-    return np.full(spaces.flatdim(space), axes > 2 or (axes == 2 and space.dtype == np.uint8))
+    is_picture = isinstance(space, spaces.Box) and len(space.shape) > 1 and space.high.max() in (1, 255)
+    return np.full(spaces.flatdim(space), is_picture)
 
 
 class Task(NamedTuple):
@@ -472,8 +492,8 @@ class Task(NamedTuple):
 def inspect_task(args: Args) -> Task:
     try:
         env = make_env(args)
-    except (gym.error.Error, ImportError, TypeError, ValueError) as error:
-        sys.exit(f"--env-id {args.env_id} cannot be made with --env-kwargs {args.env_kwargs}: {error}")
+    except (gym.error.Error, ImportError, LookupError, TypeError, ValueError) as error:
+        sys.exit(f"--env-id {args.env_id} cannot be made with --env-kwargs {args.env_kwargs}: {error!r}")
     env.close()
     if args.capture_video and "rgb_array" not in (env.metadata.get("render_modes") or ()):
         sys.exit(f"--capture-video needs the render mode rgb_array, which {args.env_id} lacks")
@@ -551,8 +571,8 @@ class Games:
 def rollout(agent: Agent, games: Games, args: Args) -> tuple[Rollout, list[Episode]]:
     """Play T steps, and bring the agent's statistics up to date. Also returns the episodes that ended."""
     is_pixel = inspect_task(args).is_pixel
-    if args.normalize_obs and not agent.obs_statistics.count:
-        agent.obs_statistics.update(torch.from_numpy(games.obs), is_pixel)
+    if args.normalize_obs and not agent.normalize.count:
+        agent.normalize.update(torch.from_numpy(games.obs), is_pixel)
 
     history: dict[str, list[np.ndarray]] = defaultdict(list)
     episodes = []
@@ -576,16 +596,18 @@ def rollout(agent: Agent, games: Games, args: Args) -> tuple[Rollout, list[Episo
         history["discounted_score"].append(games.discounted_score.copy())
         for i in games.done.nonzero()[0]:
             episodes.append(Episode(score=games.score[i], length=games.length[i]))
-            games.score[i] = games.length[i] = games.discounted_score[i] = 0
+            games.score[i] = 0
+            games.length[i] = 0
+            games.discounted_score[i] = 0
     history["obs"].append(games.obs)
     history["illegal"].append(games.illegal)
     played = {name: torch.from_numpy(np.array(values)) for name, values in history.items()}
 
     logits, _ = agent(played["obs"], played["illegal"])  # the policy that acted, before its statistics change
     if args.normalize_obs:
-        agent.obs_statistics.update(played["obs"][1:].flatten(0, 1), is_pixel)
+        agent.normalize.update(played["obs"][1:].flatten(0, 1), is_pixel)
     if args.normalize_reward and played["valid"].any():
-        agent.return_statistics.update(played["discounted_score"][played["valid"]].unsqueeze(1))
+        agent.reward_scale.add(played["discounted_score"][played["valid"]].unsqueeze(1))
     _, q = agent(played["obs"])
     steps = Rollout(
         obs=agent.normalize(played["obs"][:-1]),
@@ -593,7 +615,7 @@ def rollout(agent: Agent, games: Games, args: Args) -> tuple[Rollout, list[Episo
         action=played["action"],
         log_probs=logits.log_softmax(-1),
         q=q,
-        reward=played["reward"] / agent.return_statistics.spread,
+        reward=agent.reward_scale(played["reward"]),
         terminated=played["terminated"],
         done=played["done"],
         valid=played["valid"],
@@ -722,7 +744,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "reppo_gymnasium"
-RELEASED_CODE = "66abcdb0"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "c08379cc"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("torch", "gymnasium", "numpy")
 ADDED_FLAGS = {  # as stored runs that lack them behaved
     "env_kwargs": "{}",
@@ -942,7 +964,7 @@ class Mirror:
             job_type=method,
             name=run.folder.name,
             config=run.config,
-            dir=run.folder,
+            dir=run.folder.resolve(),
             resume="allow",
             reinit="create_new",
         )
