@@ -69,6 +69,7 @@ def test_the_bonus_is_in_the_label_however_many_flags_changed(tmp_path):
             [{"script": "a", "exp_name": "x"}, {"script": "b", "exp_name": "x"}],
             ["x m=1.2 script=a", "x m=1.2 script=b"],
         ),
+        ([{"max_grad_norm": 1e30, "vf_coef": 2.0}], ["RePPO m=1.2 max_grad_norm=1e+30 vf_coef=2"]),
         ([{"eval_policy": "sampled"}], ["RePPO m=1.2 eval_policy=sampled"]),
         ([{"learning_rate": 2e-3, "anneal_lr": True, "clip_vloss": False, "gamma": 0.997}], ["RePPO m=1.2 tuned"]),
         ([{"learning_rate": 2e-3, "anneal_lr": True}], ["RePPO m=1.2 anneal_lr=True learning_rate=0.002"]),

@@ -47,8 +47,8 @@ def find_run_folders(root: Path, notes: list[str]) -> Iterator[Path]:
 
 
 def one_spelling(value: Value) -> Value:
-    """So that m=1 and m=1.0 are one method."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    """So that m=1 and m=1.0 are one method. A number that Python writes as 1e+30 stays short."""
+    return int(value) if isinstance(value, float) and str(value).endswith(".0") else value
 
 
 def read_task(config: dict) -> Task:
