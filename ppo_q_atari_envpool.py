@@ -731,7 +731,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "ppo_q_atari_envpool"
-RELEASED_CODE = "55289917"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "c7490696"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("torch", "envpool", "numpy")
 ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "greedy"}  # as stored runs that lack them behaved
 VIDEO_FPS = 15
@@ -943,7 +943,7 @@ class Mirror:
             job_type=method,
             name=run.folder.name,
             config=run.config,
-            dir=run.folder,
+            dir=run.folder.resolve(),
             resume="allow",
             reinit="create_new",
         )

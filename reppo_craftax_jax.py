@@ -692,7 +692,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "reppo_craftax_jax"
-RELEASED_CODE = "28029c4e"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "929cf8ce"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("jax", "flax", "optax", "craftax")
 ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "sampled"}  # as stored runs that lack them behaved
 VIDEO_FPS = 15
@@ -904,7 +904,7 @@ class Mirror:
             job_type=method,
             name=run.folder.name,
             config=run.config,
-            dir=run.folder,
+            dir=run.folder.resolve(),
             resume="allow",
             reinit="create_new",
         )

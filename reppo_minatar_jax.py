@@ -622,7 +622,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "reppo_minatar_jax"
-RELEASED_CODE = "e245ac4a"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "d98dfa32"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("jax", "flax", "optax", "pgx")
 ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "greedy"}  # as stored runs that lack them behaved
 VIDEO_FPS = 15
@@ -834,7 +834,7 @@ class Mirror:
             job_type=method,
             name=run.folder.name,
             config=run.config,
-            dir=run.folder,
+            dir=run.folder.resolve(),
             resume="allow",
             reinit="create_new",
         )

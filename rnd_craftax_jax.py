@@ -709,7 +709,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "rnd_craftax_jax"
-RELEASED_CODE = "ced9dbb7"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "7857a829"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("jax", "flax", "optax", "craftax")
 ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "sampled"}  # as stored runs that lack them behaved
 VIDEO_FPS = 15
@@ -921,7 +921,7 @@ class Mirror:
             job_type=method,
             name=run.folder.name,
             config=run.config,
-            dir=run.folder,
+            dir=run.folder.resolve(),
             resume="allow",
             reinit="create_new",
         )

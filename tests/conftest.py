@@ -1,29 +1,64 @@
 import gc
 import os
+import shutil
+import tarfile
+import tempfile
 from pathlib import Path
 
+import helpers
 import pytest
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "SDL_VIDEODRIVER": "dummy"}
-os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_PLATFORMS": "cpu"}
-os.environ["IMAGEIO_FFMPEG_NO_PREVENT_SIGINT"] = "1"  # no fork beside JAX, which the suite imports for all
+os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "IMAGEIO_FFMPEG_NO_PREVENT_SIGINT": "1"}
 
 
-@pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-    """One cache for the suite and its subprocesses, so that each program compiles once."""
-    import jax
-
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("jax"))
-    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """Set up the environment that all test processes inherit, and use several of them where pytest-xdist allows."""
+    if hasattr(config, "workerinput"):
+        return (yield)
+    if config.option.markexpr != "gpu":
+        os.environ |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # tiny runs spend their time compiling
+        os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}  # each process has one core
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+    if config.pluginmanager.hasplugin("xdist") and config.option.numprocesses is None and not config.option.usepdb:
+        config.option.numprocesses = min(4, os.cpu_count())
+        config.option.dist = "worksteal"  # keeps a script's tests together, so that they share its programs
+    cache = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
+    try:
+        return (yield)
+    finally:
+        shutil.rmtree(cache)
 
 
 @pytest.fixture(autouse=True)
 def unload_programs():
     """Each compiled program holds thousands of memory mappings, and XLA crashes at Linux's limit of 65,530."""
     yield
-    if Path("/proc/self/maps").read_text().count("\n") > 20_000:
+    if Path("/proc/self/maps").read_text().count("\n") > 30_000:
         import jax
 
+        helpers.COMPILED.clear()
         jax.clear_caches()
         gc.collect()
+
+
+@pytest.fixture
+def optimised():
+    """For a test that computes for longer than it compiles."""
+    import jax
+
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture(scope="session")
+def format_1(tmp_path_factory):
+    """The stored runs of tests/data. Copy what you change."""
+    folder = tmp_path_factory.mktemp("format_1")
+    with tarfile.open(helpers.ROOT / "tests/data/format_1.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder

@@ -2,21 +2,17 @@
 
 import copy
 from dataclasses import replace
-from functools import partial
 
 import envpool
 import numpy as np
 import pytest
 import torch
-from helpers import n_step_mixture, read, rows, train, weights
+from helpers import n_step_mixture, read, refusal, rows, train, weights
 from torch import nn
-from tqdm import tqdm
 
 import ppo_q_atari_envpool as ppo
 import reppo_atari_envpool as reppo
 
-CPU, BAR = torch.device("cpu"), tqdm(disable=True)
-FRAMES = torch.zeros(4, 84, 84, dtype=torch.uint8)
 ARGS = reppo.Args(env_id="Breakout-v5", num_envs=3, num_steps=128, minibatch_size=96)
 
 
@@ -31,39 +27,55 @@ class Recorder:
         self.envs.send(action)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def float32_on_any_cpu():
+    with pytest.MonkeyPatch.context() as patch:
+        for module in reppo, ppo:
+            hardware = module.choose_hardware()._replace(has_bfloat16=False, num_pools=2)
+            patch.setattr(module, "choose_hardware", lambda hardware=hardware: hardware)
+        yield
+
+
 def play(args, rollouts=1):
+    """The agent, its rollouts end to end, and the games that ended."""
     torch.manual_seed(0)
-    agent = reppo.Agent(envpool.make_spec(args.env_id).action_space.n)
-    state, pools = reppo.init(agent, FRAMES, args), reppo.make_pools(agent, args, 0, CPU)
+    agent, steps = reppo.make_agent(args), reppo.empty_rollout(args)
+    pools = reppo.make_pools(agent, 0, args)
     for pool in pools:
         pool.envs = Recorder(pool.envs)
     games, stored = [], []
     for _ in range(rollouts):
-        games += reppo.rollout(pools, state.data, args, BAR)
-        stored.append([x[:-1].clone() for x in state.data])
+        games += reppo.rollout(pools, steps, args)
+        stored.append(copy.deepcopy(steps))
     data = reppo.Rollout(*map(torch.cat, zip(*stored, strict=True)))
     np.testing.assert_array_equal(data.action, np.hstack([pool.envs.actions for pool in pools]))
-    return state, data, games
+    return agent, data, games
 
 
 @pytest.fixture(scope="module")
 def played():
-    return play(ARGS)[0]
+    agent, steps, _ = play(ARGS)
+    return agent, steps
 
 
-def first_samples(data, count):
-    return reppo.Rollout(*(x.flatten(0, 1)[:count] for x in data))
+def first(samples, count):
+    return reppo.Samples(*(field[:count] for field in samples))
+
+
+def loss_of(agent, samples, args=ARGS):
+    return reppo.ppo_loss(*agent(samples.obs), samples, args)
 
 
 @pytest.mark.parametrize(("env_id", "limit"), [("Breakout-v5", 27_000), ("Alien-v5", 150)])
 def test_rollout_equals_a_plain_pool_with_whole_game_scores(env_id, limit, monkeypatch):
     make = reppo.make_envs
     monkeypatch.setattr(reppo, "make_envs", lambda *a, **options: make(*a, **options, max_episode_steps=limit))
+    monkeypatch.setattr(reppo, "make_agent", lambda args: Table(envpool.make_spec(env_id).action_space.n))
     args = replace(ARGS, env_id=env_id, num_steps=32)
     _, data, games = play(args, rollouts=11)
 
     options = {"episodic_life": True, "repeat_action_probability": 0.1, "max_episode_steps": limit}
-    envs = envpool.make(env_id, "gymnasium", num_envs=3, seed=reppo.env_seeds(args, 0, 3), **options)  # unclipped
+    envs = envpool.make(env_id, "gymnasium", num_envs=3, seed=reppo.env_seeds(args.seed, 0, 3), **options)  # unclipped
     obs, done, score, expected = envs.reset()[0], np.zeros(3, bool), np.zeros(3), []
     for t, action in enumerate(data.action.numpy()):
         np.testing.assert_array_equal(data.obs[t], obs)
@@ -83,81 +95,81 @@ def test_rollout_equals_a_plain_pool_with_whole_game_scores(env_id, limit, monke
 
 
 def test_reset_step_has_no_effect_on_the_loss(played):
-    def loss_and_gradient(data):
-        reppo.fill_targets(data, ARGS)
-        loss, parts = reppo.loss_fn(played.agent, first_samples(data, ARGS.batch_size), ARGS)
-        return parts, torch.autograd.grad(loss, list(played.agent.parameters()))
+    agent, steps = played
 
-    spoiled, reset = copy.deepcopy(played.data), ~played.data.valid
-    reset[-1] = False
+    def loss_and_gradient(steps):
+        loss, parts = loss_of(agent, reppo.make_samples(steps, ARGS))
+        return parts, torch.autograd.grad(loss, list(agent.parameters()))
+
+    spoiled, reset, expected = copy.deepcopy(steps), ~steps.valid, loss_and_gradient(steps)
     assert reset.sum() > 5
-    spoiled.obs[reset], spoiled.action[reset], spoiled.reward[reset], spoiled.q[reset] = 99, 1, 50.0, -30.0
-    torch.testing.assert_close(loss_and_gradient(spoiled), loss_and_gradient(played.data), rtol=0, atol=0)
+    spoiled.obs[reset], spoiled.action[reset], spoiled.reward[reset], spoiled.q[:-1][reset] = 99, 1, 50.0, -30.0
+    torch.testing.assert_close(loss_and_gradient(spoiled), expected, rtol=0, atol=0)
     spoiled.reward[0, 0] = 50.0
-    assert loss_and_gradient(spoiled)[0][1] != loss_and_gradient(played.data)[0][1]
+    assert loss_and_gradient(spoiled)[0]["losses/value_loss"] != expected[0]["losses/value_loss"]
 
 
 @pytest.mark.parametrize("truncation", [False, True])
 def test_lambda_returns_with_an_end_at_each_position(truncation):
     reward, value = torch.randn(2, 7, 7, generator=torch.Generator().manual_seed(0))
-    done = torch.eye(7, dtype=torch.bool)
-    data = reppo.Rollout(*[None] * 10)._replace(reward=reward, done=done, terminated=done & (not truncation))
+    done = torch.eye(6, 7, dtype=torch.bool)
+    data = reppo.Rollout(*[None] * 8)._replace(reward=reward[:-1], done=done, terminated=done & (not truncation))
     returns = reppo.lambda_returns(data, value, ARGS)
     for e in range(7):
         column = (x[:, e].numpy() for x in (reward[:-1], data.terminated, done, value))
         np.testing.assert_allclose(returns[:, e], n_step_mixture(*column, 0.99, 0.95), atol=1e-5)
 
 
-def test_first_layer_is_the_nature_convolution():
-    obs, kernel = torch.randint(255, (3, 4, 84, 84), dtype=torch.uint8), torch.randn(32, 4, 8, 8)
-    fast = nn.functional.conv2d(reppo.patches(obs) / 255, nn.functional.pixel_unshuffle(kernel, 4))
-    torch.testing.assert_close(fast, nn.functional.conv2d(obs / 255, kernel, stride=4), atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize(("bfloat16", "tolerance"), [(False, 1e-5), (True, 2e-2)])
+def test_first_layer_is_the_nature_convolution(bfloat16, tolerance):
+    torch.manual_seed(0)
+    obs, plain, layer = (
+        torch.randint(256, (3, 4, 84, 84), dtype=torch.uint8),
+        nn.Conv2d(4, 32, 8, 4),
+        reppo.FirstLayer(),
+    )
+    layer.load_state_dict({"weight": nn.functional.pixel_unshuffle(plain.weight, 4), "bias": plain.bias})
+    with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+        fast = layer(obs)
+    assert (fast.dtype == torch.bfloat16) == bfloat16
+    torch.testing.assert_close(fast.float(), plain(obs / 255), atol=tolerance, rtol=0)
 
 
-def test_warmed_up_steps_equal_plain_adam(played):
-    reppo.fill_targets(played.data, ARGS)
-    plain = copy.deepcopy(played.agent).to(memory_format=torch.contiguous_format)
-    state = reppo.init(copy.deepcopy(played.agent), FRAMES, ARGS)
-    for field, value in zip(state.data, played.data, strict=True):
+def make_learner(agent):
+    return reppo.Learner(copy.deepcopy(agent), reppo.make_samples(reppo.empty_rollout(ARGS), ARGS), ARGS)
+
+
+def test_warmed_up_steps_equal_plain_adam_and_a_checkpoint_restores_them(played):
+    agent, steps = played
+    learner, samples = make_learner(agent), reppo.make_samples(steps, ARGS)
+    torch.testing.assert_close(learner.agent.state_dict(), agent.state_dict(), atol=0, rtol=0)
+    for field, value in zip(learner.samples, samples, strict=True):
         field.copy_(value)
-    state.samples[:] = torch.arange(96)
+    learner.indices[:] = torch.arange(96)
+    plain = copy.deepcopy(agent).to(memory_format=torch.contiguous_format)
     adam = torch.optim.Adam(plain.parameters(), ARGS.learning_rate, eps=1e-5)
     for _ in range(3):
-        state.train_step()
+        learner.step()
         adam.zero_grad()
-        reppo.loss_fn(plain, first_samples(played.data, 96), ARGS)[0].backward()
+        loss_of(plain, first(samples, 96))[0].backward()
         nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
         adam.step()
-    torch.testing.assert_close(state.agent.state_dict(), plain.state_dict(), atol=5e-5, rtol=0)
+    torch.testing.assert_close(learner.agent.state_dict(), plain.state_dict(), atol=5e-5, rtol=0)
 
-
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
-def test_compiled_step_equals_the_eager_loss(played, device, monkeypatch):
-    if device == "cpu":  # shows that the step traces as one graph, in bfloat16
-        trace = partial(torch.compile, fullgraph=True, backend="aot_eager")
-        monkeypatch.setattr(torch, "compile", lambda disable: trace)
-    reppo.fill_targets(played.data, ARGS)
-    agent = copy.deepcopy(played.agent).to(device)
-    agent.mixed_precision = True
-    state = reppo.init(agent, FRAMES.to(device), ARGS)
-    torch.testing.assert_close(agent.state_dict(), played.agent.state_dict(), check_device=False, atol=0, rtol=0)
-    for field, value in zip(state.data, played.data, strict=True):
-        field.copy_(value)
-    state.samples[:] = torch.arange(96)
-    for _ in range(3):
-        eager = reppo.loss_fn(agent, first_samples(state.data, 96), ARGS)[1]
-        torch.testing.assert_close(state.train_step()[:4], eager, atol=2e-3, rtol=0.03)
+    state = {"agent": learner.agent.state_dict(), "optimizer": learner.adam_state()}
+    saved = reppo.decode_checkpoint(reppo.encode_checkpoint(reppo.Checkpoint(state, 7, {"train_seconds": 1.5})))
+    resumed = make_learner(agent)
+    resumed.load_adam_state(saved.state["optimizer"])
+    assert saved[1:] == (7, {"train_seconds": 1.5}) and resumed.adam_state()["critic.bias.exp_avg"].any()
+    torch.testing.assert_close({"agent": saved.state["agent"], "optimizer": resumed.adam_state()}, state)
 
 
 class Table(nn.Module):
     """An agent for a task with one state."""
 
-    def __init__(self):
+    def __init__(self, num_actions=4):
         super().__init__()
-        self.outputs = nn.Parameter(torch.zeros(2, 4))
+        self.outputs = nn.Parameter(torch.zeros(2, num_actions))
 
     def forward(self, obs):
         return self.outputs[:, None].repeat(1, len(obs), 1).unbind()
@@ -165,16 +177,16 @@ class Table(nn.Module):
 
 def noisy_bandit_policy(script, **flags):
     torch.manual_seed(0)
-    args = script.Args(num_envs=64, num_steps=4, learning_rate=0.02, anneal_lr=False, **flags)
-    state = script.init(Table(), torch.zeros(1), args)
-    data = state.data
-    data.valid[:] = data.done[:] = data.terminated[:] = True
-    for iteration in range(40):
+    args = script.Args(env_id="Breakout-v5", num_envs=64, num_steps=4, learning_rate=0.02, anneal_lr=False, **flags)
+    agent, steps = Table(), script.empty_rollout(args)._replace(obs=torch.zeros(4, 64))
+    learner = script.Learner(agent, script.make_samples(steps, args), args)
+    steps.valid[:] = steps.done[:] = steps.terminated[:] = True
+    for iteration in range(1, 41):
         for t in range(args.num_steps):
-            data.action[t], data.log_probs[t], data.q[t] = script.act(state.agent, data.obs[t])
-        data.reward[:] = (data.action == 2) + 0.3 * torch.randn_like(data.reward)
-        losses = script.update(state, iteration, args, BAR)
-    return state.agent.outputs.detach(), losses["losses/entropy"]
+            steps.action[t], steps.log_probs[t], steps.q[t] = script.act(agent, steps.obs[t])
+        steps.reward[:] = (steps.action == 2) + 0.3 * torch.randn_like(steps.reward)
+        losses = script.update(learner, steps, iteration, args)
+    return agent.outputs.detach(), losses["losses/entropy"]
 
 
 def test_update_finds_the_best_action_and_larger_m_keeps_more_entropy():
@@ -194,10 +206,10 @@ def test_runs_resumes_and_evaluation_share_no_emulator_seed(tmp_path, monkeypatc
     monkeypatch.setattr(envpool, "make", lambda *a, **options: used.extend(options["seed"]) or make(*a, **options))
     for seed in 1, 2:
         train("reppo_atari_envpool", tmp_path, f"--seed {seed} --total-timesteps 64")
-    reppo.make_pools(reppo.Agent(4), replace(ARGS, num_envs=4), 1, CPU)
+    reppo.make_pools(reppo.Agent(4), 1, replace(ARGS, num_envs=4, minibatch_size=4))
     assert len(used) == len(set(used)) == 2 * (4 + 3) + 4
 
-    starts = np.sort([reppo.env_seeds(reppo.Args(seed=seed), 0, 1)[0] for seed in range(10_000)])
+    starts = np.sort([reppo.env_seeds(seed, 0, 1)[0] for seed in range(10_000)])
     assert np.diff(starts).min() > 8 + 128 * reppo.Args().num_iterations
 
 
@@ -205,15 +217,27 @@ def test_runs_resumes_and_evaluation_share_no_emulator_seed(tmp_path, monkeypatc
 def test_evaluation_plays_exactly_the_games_asked_for_and_ends(episodes):
     idle = reppo.Agent(4)
     idle.actor.bias.data[0] = 100
-    scores, capped = reppo.evaluate(idle, replace(ARGS, eval_episodes=episodes, eval_max_steps=20))
+    scores, capped, _ = reppo.evaluate(idle, replace(ARGS, eval_episodes=episodes, eval_max_steps=20))
     assert len(scores) == capped == episodes
 
 
 def test_evaluation_serves_after_each_lost_life_as_training_does():
     idle = reppo.Agent(4)
     idle.actor.bias.data[0] = 100
-    capped = reppo.evaluate(idle, replace(ARGS, eval_episodes=6, eval_max_steps=300))[1]
-    assert capped < 6  # unserved, each game would wait for FIRE for ever; a sticky action still swallows some serves
+    assert reppo.evaluate(idle, replace(ARGS, eval_episodes=16, eval_max_steps=400)).capped == 0
+
+
+def test_a_sampled_evaluation_draws_from_the_policy_and_leaves_torchs_generator_alone():
+    logits, state = torch.tensor([0.1, 0.6, 0.3]).log().repeat(20_000, 1), torch.get_rng_state()
+    greedy, sampled = (
+        reppo.eval_action(logits, np.random.default_rng(0), replace(ARGS, eval_policy=x)) for x in ("greedy", "sampled")
+    )
+    np.testing.assert_allclose(np.bincount(sampled) / 20_000, [0.1, 0.6, 0.3], atol=0.01)
+    assert (greedy == 1).all() and torch.equal(state, torch.get_rng_state())
+
+
+def test_an_envpool_id_outside_atari_is_refused(tmp_path, capsys):
+    assert "--env-id" in refusal(capsys, train, "reppo_atari_envpool", tmp_path, "--env-id CartPole-v1")
 
 
 def test_one_seed_gives_the_same_metrics_however_often_it_is_evaluated(tmp_path):
@@ -236,10 +260,10 @@ def test_the_papers_other_games(game, tmp_path):
     assert read(folder, "result")["global_step"] == 32
 
 
-def test_loss_is_the_weighted_sum_of_its_logged_parts(played):
-    reppo.fill_targets(played.data, ARGS)
-    batch, args = first_samples(played.data, 96), replace(ARGS, ent_coef=0.1, vf_coef=0.3, clip_vloss=False)
-    loss, (policy, value, entropy, _) = reppo.loss_fn(played.agent, batch, args)
-    error = (batch.q[torch.arange(96), batch.action] - batch.returns)[batch.valid]
-    torch.testing.assert_close(value, (error**2).mean() / 2, atol=1e-5, rtol=1e-3)
-    torch.testing.assert_close(loss, policy + 0.3 * value - 0.1 * entropy)
+def test_before_any_step_the_stored_samples_are_the_networks_own(played):
+    agent, steps = played
+    samples = first(reppo.make_samples(steps, ARGS), 96)
+    _, parts = loss_of(agent, samples)
+    error = (samples.value - samples.returns)[samples.valid]
+    torch.testing.assert_close(parts["losses/value_loss"], (error**2).mean() / 2, atol=1e-5, rtol=1e-3)
+    assert parts["losses/approx_kl"] < 1e-6 and parts["losses/clipfrac"] == 0

@@ -2,72 +2,75 @@
 
 import ast
 import re
+import shutil
+import subprocess
 import sys
-import tomllib
 
+import copy_blocks
 import pytest
-from helpers import ROOT
+from copy_blocks import SCRIPTS, SHARED, read_block, scripts_matching
+from helpers import ROOT, TINY
 
-SCRIPTS = {path.stem: path.read_text() for path in sorted(ROOT.glob("*.py"))}
-
-
-def blocks(text):
-    """Each top-level function, class and constant, by name, with its comments."""
-    lines, found = text.splitlines(), {}
-    for node in ast.parse(text).body:
-        start = min(x.lineno for x in [node, *getattr(node, "decorator_list", [])])
-        if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign):
-            name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name
-            found[name] = "\n".join(lines[start - 1 : node.end_lineno])
-    return found
-
-
-# Among the scripts that match a pattern, blocks of the same name have the same text.
-SHARED = {
-    ".": "number Count Whole Positive NonNegative Fraction run_folder Run evaluation_due writable_folder",
-    "atari|gymnasium|minatar|craftax": "check_sizes",
-    "atari|gymnasium": "orthogonal expected_improvement remax_advantage lambda_returns LOSSES loss_fn"
-    " env_seeds serialize",
-    "reppo_(atari|gymnasium)": "fill_targets",
-    "atari": "Rollout State patches act graphed make_envs Pool make_pools adam_tensors init rollout update evaluate"
-    " save_checkpoint load_checkpoint keep_freed_memory train",
-    "_jax": "pick save_checkpoint load_checkpoint restore over_runs gpu_bytes one_run train train_all",
-    "minatar|craftax": "Games fast_dtype expected_improvement remax_advantage lambda_returns ppo_loss learning_rate"
-    " descend novelty main",
-    "(reppo|rnd)_.*_jax": "make_optimizer",
-    "reppo_.*_jax": "Transition State targets loss_fn make_network update variants SWEPT",
-    "rnd_": "Transition State targets loss_fn make_network variants",
-    "minatar": "Game windows conv_relu_pool Head trunk_and_heads make_env new_games step_games play_step evaluate film",
-    "craftax": "Game GAMES Obs pack unpack towers make_env new_games observe step_games restart outcomes describe"
-    " play_step evaluate film",
-}
+ADVICE = "Run `python tools/copy_blocks.py` on the script that you changed."
 
 
 @pytest.mark.parametrize("pattern", SHARED)
 def test_shared_blocks_are_identical(pattern):
-    scripts = {script: blocks(text) for script, text in SCRIPTS.items() if re.search(pattern, script)}
-    for name in SHARED[pattern].split():
-        (first, text), *others = ((script, found[name]) for script, found in scripts.items() if name in found)
-        assert others, f"only {first} has {name}"
-        for script, other in others:
-            assert other == text, f"{name} differs between {first} and {script}"
+    first, *others = scripts_matching(pattern, ROOT)
+    assert others
+    for block in SHARED[pattern].split():
+        text = read_block(first, block)
+        for other in others:
+            assert read_block(other, block) == text, f"{block} differs between {first.name} and {other.name}. {ADVICE}"
+
+
+@pytest.mark.parametrize("script", TINY)
+def test_the_stamp_is_that_of_the_text(script):
+    assert __import__(script).script_code() == "released", ADVICE
+
+
+@pytest.fixture
+def clone(tmp_path):
+    for name in "pyproject.toml", *(f"{script}.py" for script in SCRIPTS):
+        shutil.copy(ROOT / name, tmp_path)
+    shutil.copytree(ROOT / "tools", tmp_path / "tools")
+    return tmp_path
+
+
+def test_the_command_spreads_an_edit_and_stamps_only_the_released_scripts(clone):
+    source = clone / "reppo_minatar_jax.py"
+    source.write_text(source.read_text().replace("MAX_BATCH_OF_RUNS = 64", "MAX_BATCH_OF_RUNS = 65"))
+    shutil.copy(source, clone / "my_fork_jax.py")
+    before = {path.name: path.read_text() for path in clone.glob("*.py")}
+    subprocess.run([sys.executable, "tools/copy_blocks.py", source.name], cwd=clone, check=True)
+    for name, old in before.items():
+        changed = set((clone / name).read_text().splitlines()) - set(old.splitlines())
+        spread = name.endswith("_jax.py") and name != "my_fork_jax.py"
+        expected = {"RELEASED_CODE"} | ({"MAX_BATCH_OF_RUNS"} if name != source.name else set()) if spread else set()
+        assert {line.split()[0] for line in changed} == expected
+
+
+def test_a_renamed_block_is_an_error(clone):
+    path = clone / "pqn_minatar_jax.py"
+    path.write_text(path.read_text().replace("def lambda_returns", "def my_returns"))
+    with pytest.raises(SystemExit, match="pqn_minatar_jax.py has no lambda_returns"):
+        copy_blocks.spread(clone / "reppo_minatar_jax.py")
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_script_stands_alone_and_reads_each_flag(script):
-    text = SCRIPTS[script]
+    text = (ROOT / f"{script}.py").read_text()
     nodes = list(ast.walk(ast.parse(text)))
     imported = {alias.name.split(".")[0] for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module.split(".")[0] for node in nodes if isinstance(node, ast.ImportFrom)}
-    assert not imported & SCRIPTS.keys() and not {"torch", "jax"} <= imported
-    inline, required = re.search("^# dependencies = (.*)", text, re.M)[1], (ROOT / "requirements.txt").read_text()
+    assert not imported & set(SCRIPTS) and not {"torch", "jax"} <= imported
+    inline, required = re.search(r"# /// script(.*?)# ///", text, re.S)[1], (ROOT / "requirements.txt").read_text()
     for library in imported - sys.stdlib_module_names:
-        assert f'"{library}' in inline or library == "numpy"  # which each framework brings
+        assert f'"{library}' in inline
         assert re.search(f"^{library}", required, re.M)
-    for flag in re.findall(r"^    (\w+): ", blocks(text)["Args"], re.M):
+    for flag in re.findall(r"^    (\w+): ", read_block(ROOT / f"{script}.py", "Args"), re.M):
         assert re.search(rf'(args|self)\.{flag}\b|flags\["{flag}"\]', text), flag
 
 
-def test_the_wheel_holds_every_script():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    assert project["tool"]["setuptools"]["py-modules"] == list(SCRIPTS)
+def test_the_wheel_holds_every_script_in_the_readme():
+    assert set(SCRIPTS) == set(re.findall(r"(?m)(?:^\| |, )`(\w+)\.py`", (ROOT / "README.md").read_text()))

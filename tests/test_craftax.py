@@ -1,6 +1,7 @@
 """What is particular to the Craftax scripts, on real craftax. Classic stands in wherever a step must compile."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -16,13 +17,13 @@ ARGS = parse("reppo_craftax_jax")
 
 @pytest.fixture(scope="module")
 def state():
-    return reppo.one_run(reppo.over_runs(reppo.init, ARGS)(seed=np.array([1]), m=np.array([1.2])), 0)
+    return jax.jit(partial(reppo.init, m=1.2, loaded=None, args=ARGS))(1)
 
 
 @pytest.fixture(scope="module")
 def played(state):
     """A long rollout, with the environment's own observation, world and achievements around each step."""
-    args, step_games, seen = replace(ARGS, num_steps=512), reppo.step_games, []
+    args, step_games, seen = replace(ARGS, num_steps=512, total_timesteps=2048), reppo.step_games, []
 
     def spy(games, action, key, args):
         after, reward, done = step_games(games, action, key, args)
@@ -32,9 +33,10 @@ def played(state):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reppo, "step_games", spy)
-        _, data, _, metrics = jax.jit(reppo.rollout, static_argnums=3)(state.params, state.games, KEY, args)
+        _, data = jax.jit(reppo.rollout, static_argnums=3)(state.params, state.games, KEY, args)
         jax.effects_barrier()
-    return jax.device_get(data), metrics, *map(np.array, zip(*seen, strict=True))
+    data = jax.device_get(data)
+    return data, reppo.episode_metrics(data, args), *map(np.array, zip(*seen, strict=True))
 
 
 def test_stored_observations_equal_the_environments(played):
@@ -72,10 +74,10 @@ def test_no_world_is_played_twice(played):
 @pytest.mark.parametrize("used", [0, 3])
 def test_environments_that_end_together_get_different_worlds(state, used):
     fresh, done = jax.tree.map(lambda x: jax.numpy.array(x[::-1]), state.games), np.array([True, False, True, True])
-    games, count = reppo.restart(state.games, jax.numpy.array(done), fresh, used)
+    games = reppo.restart(state.games, jax.numpy.array(done), fresh, used)
     np.testing.assert_array_equal(games.env.map[done], fresh.env.map[(used + np.arange(3)) % 4])
     np.testing.assert_array_equal(games.env.map[1], state.games.env.map[1])
-    assert count == used + 3 and len({np.asarray(x).tobytes() for x in games.env.map[done]}) == 3
+    assert len({np.asarray(x).tobytes() for x in games.env.map[done]}) == 3
 
 
 def test_evaluation_stops_counting_at_an_episodes_end(state):
@@ -88,10 +90,10 @@ def test_evaluation_stops_counting_at_an_episodes_end(state):
 @pytest.mark.parametrize("script", [reppo, rnd])
 def test_step_counts_past_int32(script):
     args = script.Args(total_timesteps=10**10)
-    halfway = args.num_iterations // 2
-    assert script.learning_rate(args)(np.int32(32 * halfway)) == pytest.approx(1e-4, rel=1e-4)
-    assert script.evaluation_due(2**16, replace(args, eval_every=2**30))
-    assert not script.evaluation_due(2**16 + 1, replace(args, eval_every=2**30))
+    halfway = jax.numpy.int32(32 * (args.num_iterations // 2))  # the optimiser's count, as compiled code holds it
+    assert jax.jit(partial(script.learning_rate, args=args))(halfway) == pytest.approx(1e-4, rel=1e-4)
+    due = [i for i in range(1, 2**16 + 2) if script.evaluation_due(i, replace(args, eval_every=2**31))]
+    assert due == [2**15, 2**16]
 
 
 def test_v_critic_is_the_same_for_every_action(state):

@@ -29,6 +29,7 @@ def test_exact_q_remax_only_rescales_the_gradient(theta):
         assert expected_remax_gradient(theta, m, 0) == pytest.approx(expected, rel=1e-5, abs=0)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_estimates_average_to_their_exact_gradients():
     estimates = landscapes.sample_estimates([0.7], landscapes.Args())
     for bonus in landscapes.BONUSES:
@@ -68,6 +69,7 @@ def test_attraction_looks_only_as_far_as_the_bonuss_maximum():
     assert landscapes.attraction(chances, objective=peak_at[3], bonus=peak_at[2]) == 0.4
 
 
+@pytest.mark.usefixtures("optimised")
 def test_the_command_reproduces_the_talks_trends(tmp_path, monkeypatch):
     monkeypatch.setattr(landscapes, "GAINS", landscapes.GAINS[1::3])  # still with both maxima and the saddle
     landscapes.main(landscapes.Args(num_estimates=200, output_dir=str(tmp_path)))

@@ -1,6 +1,7 @@
 """The JAX learner, and the MinAtar scripts on real pgx."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import flax.linen as nn
@@ -34,18 +35,18 @@ def test_every_return_equals_its_definition_with_an_end_at_each_position():
             [n_step_mixture(r, d, d, v, 0.99, 0.8) for r, d, v in zip(reward.T, done.T, value.T, strict=True)]
         )
 
-    data, value = reppo.Transition(None, None, log_probs[:-1], q[:-1], reward, done), (np.exp(log_probs) * q).sum(-1)
-    returns = expected(reward, done, value)
-    assert_close(
-        reppo.targets(data, (logits[-1], q[-1]), None, replace(ARGS, algo="ppo_q")), (returns, returns - value[:-1])
-    )
+    steps = SimpleNamespace(obs=None, action=np.ones((6, 7), int), log_probs=log_probs[:-1], reward=reward, done=done)
+    steps.q = steps.value = q[:-1]
+    value = (np.exp(log_probs) * q).sum(-1)
+    samples, returns = reppo.make_samples(steps, logits[-1], q[-1], None, ARGS), expected(reward, done, value)
+    assert_close(samples[2:], (log_probs[:-1, :, 1], q[:-1, :, 1], returns, returns - value[:-1]))
 
-    data = pqn.Transition(None, None, q[:-1].max(-1), reward, done)
-    assert_close(pqn.targets(data, q[-1], pqn.Args()), expected(reward, done, q.max(-1)))
+    assert_close(pqn.make_samples(steps, q[-1], pqn.Args()).returns, expected(reward, done, q.max(-1)))
 
-    data = rnd.Transition(None, None, None, q[:-1], reward, done)
     both = np.stack([expected(reward, done, q[..., 0]), expected(bonus, done & False, q[..., 1])], -1)
-    assert_close(rnd.targets(data, bonus, q[-1], rnd.Args(gae_lambda=0.8)), (both, (both - q[:-1]) @ [1, 0.01]))
+    assert_close(
+        rnd.make_samples(steps, bonus, q[-1], rnd.Args(gae_lambda=0.8))[4:], (both, (both - q[:-1]) @ [1, 0.01])
+    )
 
 
 def values_and_gradients(fn, params):
@@ -90,20 +91,20 @@ def test_rnd_bonus_falls_on_states_that_it_has_trained_on():
         parse("rnd_minatar_jax", "--rnd-learning-rate 3e-3"),
         jax.random.bernoulli(KEY, 0.1, (2, 64, 10, 10, 4)),
     )
-    state, done = rnd.one_run(rnd.over_runs(rnd.init, args)(seed=np.array([1])), 0), jnp.zeros(64, bool)
+    state, done = jax.jit(partial(rnd.init, loaded=None, args=args))(1), jnp.zeros(64, bool)
     bonus = jax.jit(lambda state, obs: rnd.novelty(state.predictor, state.target, obs, done).mean())
-    before, distil = bonus(state, seen), jax.jit(rnd.distil, static_argnums=4)
+    before, train_predictor = bonus(state, seen), jax.jit(rnd.train_predictor, static_argnums=4)
     for _ in range(200):
-        predictor, opt_state, _ = distil(state, seen.reshape(16, 4, 10, 10, 4), done.reshape(16, 4), KEY, args)
-        state = state._replace(predictor=predictor, predictor_opt_state=opt_state)
+        state, _ = train_predictor(state, seen.reshape(16, 4, 10, 10, 4), done.reshape(16, 4), KEY, args)
     assert bonus(state, seen) < min(before / 5, bonus(state, unseen) / 1.25)
     assert not rnd.novelty(state.predictor, state.target, seen, ~done).any()
 
 
 def test_logged_episodes_equal_a_count_by_hand():
-    args = replace(ARGS, num_steps=100)
-    state = reppo.one_run(reppo.over_runs(reppo.init, ARGS)(seed=np.array([1]), m=np.array([1.2])), 0)
-    _, data, _, metrics = jax.device_get(jax.jit(reppo.rollout, static_argnums=3)(state.params, state.games, KEY, args))
+    args = replace(ARGS, num_steps=96)
+    state = jax.jit(partial(reppo.init, m=1.2, loaded=None, args=ARGS))(1)
+    _, data = jax.device_get(jax.jit(reppo.rollout, static_argnums=3)(state.params, state.games, KEY, args))
+    metrics = reppo.episode_metrics(data, args)
     episodes = [
         x for r, d in zip(data.reward.T, data.done.T, strict=True) for x in np.split(r, np.flatnonzero(d) + 1)[:-1]
     ]
@@ -113,11 +114,11 @@ def test_logged_episodes_equal_a_count_by_hand():
 
 
 def test_learning_rate_falls_between_rollouts():
-    rate = reppo.learning_rate(reppo.Args(anneal_lr=True))
+    rate = partial(reppo.learning_rate, args=reppo.Args(anneal_lr=True))
     assert [rate(count) for count in (0, 383, 384, 76 * 384 - 1)] == pytest.approx(
         [3e-4, 3e-4, 3e-4 * 75 / 76, 3e-4 / 76]
     )
-    assert reppo.learning_rate(reppo.Args())(20_000) == 3e-4
+    assert reppo.learning_rate(20_000, reppo.Args()) == 3e-4
 
 
 def test_each_epoch_visits_each_sample_once():
@@ -125,7 +126,7 @@ def test_each_epoch_visits_each_sample_once():
         return -counts[index].sum(), {}
 
     batch, sgd = jnp.arange(64).reshape(16, 4), optax.sgd(1.0)
-    counts = reppo.descend(loss, sgd, jnp.zeros(64), sgd.init(None), batch, jax.random.split(KEY, 3), ARGS)[0]
+    counts = reppo.train_epochs(loss, sgd, jnp.zeros(64), sgd.init(None), batch, [*jax.random.split(KEY, 3)], ARGS)[0]
     assert (counts == 3).all()
 
 
@@ -134,6 +135,30 @@ def test_it_learns_and_larger_m_keeps_more_entropy(tmp_path):
     small, large = map(rows, train("reppo_minatar_jax", tmp_path, flags))
     assert small[-1]["charts/episodic_return"] > 4 * small[0]["charts/episodic_return"]
     assert large[-1]["losses/entropy"] > small[-1]["losses/entropy"] + 0.2
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        ("pqn_minatar_jax", "--num-steps 8 --minibatch-size 64 --total-timesteps 3e4 --gae-lambda 0.65"),
+        ("rnd_minatar_jax", "--num-steps 16 --minibatch-size 256 --total-timesteps 5e4 --update-epochs 4"),
+    ],
+)
+def test_the_baselines_learn(script, flags, tmp_path):
+    (folder,) = train(script, tmp_path, f"--num-envs 64 --learning-rate 2e-3 {flags}")
+    returns = [row["charts/episodic_return"] for row in rows(folder)]
+    assert np.mean(returns[-5:]) > 1.2  # random play scores 0.4
+
+
+def test_pqns_logged_schedules_and_its_sampled_policy(tmp_path, monkeypatch):
+    logged = rows(train("pqn_minatar_jax", tmp_path)[0])
+    assert [row["charts/learning_rate"] for row in logged] == pytest.approx(np.arange(12, 0, -1) / 12 * 1e-3, rel=1e-5)
+    assert [row["charts/epsilon"] for row in logged[:3]] == pytest.approx([1, 0.05, 0.05])
+    monkeypatch.setattr(pqn, "forward", lambda params, obs, args: obs)
+    action = pqn.eval_action(
+        None, jnp.tile(jnp.arange(3), (20_000, 1)), KEY, pqn.Args(eval_policy="sampled", end_e=0.3)
+    )
+    np.testing.assert_allclose(np.bincount(action) / 20_000, [0.1, 0.1, 0.8], atol=0.01)
 
 
 def test_runs_are_independent_and_more_seeds_overwrite_nothing(tmp_path):
@@ -146,46 +171,10 @@ def test_runs_are_independent_and_more_seeds_overwrite_nothing(tmp_path):
     assert (alone / "result.json").stat().st_mtime_ns == written
 
 
-def test_a_gpu_style_batch_trains_resumes_and_survives_one_bad_run(tmp_path, monkeypatch):
-    alone = train("reppo_minatar_jax", tmp_path / "alone", "--num-seeds 2")
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(reppo, "fast_dtype", lambda: jnp.float32)
-    flags, log = "--num-seeds 2 --m 1.2 1e-30 --checkpoint-every 0", reppo.Run.log
-
-    def interrupt(run, row):
-        log(run, row)
-        if row["global_step"] == 320:
-            raise KeyboardInterrupt
-
-    init = reppo.over_runs
-
-    def poisoned(fn, args):
-        if fn is not reppo.init:
-            return init(fn, args)
-        return lambda seed, m: init(fn, args)(seed=seed, m=np.where(m < 1, np.nan, m))
-
-    monkeypatch.setattr(reppo, "over_runs", poisoned)
-    with monkeypatch.context() as patch:
-        patch.setattr(reppo.Run, "log", interrupt)
-        patch.setattr(reppo.fcntl, "flock", lambda *_: None)  # the interrupted runs stay open in this process
-        with pytest.raises(KeyboardInterrupt):
-            train("reppo_minatar_jax", tmp_path / "batch", flags)
-    with pytest.raises(SystemExit, match="2 of 4 runs have no result"):
-        train("reppo_minatar_jax", tmp_path / "batch", flags)
-    finished = sorted(path.parent for path in tmp_path.glob("batch/*/result.json"))
-    for single, batched in zip(alone, finished, strict=True):
-        assert read(batched, "result")["runs_together"] == 2
-        assert rows(batched) == [pytest.approx(row, abs=1e-3) for row in rows(single)]
-
-
-def test_bfloat16_trunk_stays_close_to_float32(monkeypatch):
-    obs, network = jax.random.bernoulli(KEY, 0.1, (8, 10, 10, 4)), reppo.Network(3, v_critic=True)
-    params = jax.jit(network.init)(KEY, obs)
-    exact = network.apply(params, obs)
-    monkeypatch.setattr(reppo, "fast_dtype", lambda: jnp.bfloat16)
-    logits, value = network.apply(params, obs)
-    assert logits.dtype == value.dtype == jnp.float32 and (value == value[:, :1]).all()
-    assert_close((logits, value), exact, 5e-3)
+def test_v_critic_is_the_same_for_every_action():
+    obs = jax.random.bernoulli(KEY, 0.1, (8, 10, 10, 4))
+    (_, value), _ = jax.jit(reppo.Network(3, v_critic=True).init_with_output)(KEY, obs)
+    assert value.shape == (8, 3) and (value == value[:, :1]).all() and value.std() > 0
 
 
 def test_evaluating_more_often_does_not_change_the_weights(tmp_path):
@@ -194,7 +183,7 @@ def test_evaluating_more_often_does_not_change_the_weights(tmp_path):
 
 
 def test_evaluation_ends_for_a_policy_that_never_dies(monkeypatch):
-    monkeypatch.setattr(reppo, "greedy", lambda params, obs, args: jnp.zeros(len(obs), int))  # idles at the surface
+    monkeypatch.setattr(reppo, "eval_action", lambda params, obs, key, args: jnp.zeros(len(obs), int))  # idles
     args = replace(ARGS, env_id="minatar-seaquest", eval_max_steps=500)
     scores, capped, _ = jax.jit(lambda key: reppo.evaluate(SimpleNamespace(params=None, key=key), args))(KEY)
     assert len(scores) == capped == 3
@@ -204,25 +193,14 @@ def test_evaluation_ends_for_a_policy_that_never_dies(monkeypatch):
 @pytest.mark.parametrize("game", ["asterix", "freeway", "seaquest", "space_invaders"])
 def test_the_other_games_trace(script, game):
     args = script.Args(env_id=f"minatar-{game}")
-    state = jax.eval_shape(lambda: script.init(*[1] * len(script.SWEPT), args))
+    state = jax.eval_shape(lambda: script.init(*[1] * (2 if script is reppo else 1), None, args))
     after, metrics = jax.eval_shape(lambda state: script.update(state, args), state)
     assert jax.tree.map(np.shape, after) == jax.tree.map(np.shape, state) and "losses/value_loss" in metrics
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [("--num-seeds 1e6", "Lower --num-seeds"), ("--m", "--m needs"), ("--algo ppo_q --m 2", "for --algo reppo")],
-)
-def test_bad_sweeps(flags, message, tmp_path):
-    with pytest.raises(SystemExit, match=message):
-        train("reppo_minatar_jax", tmp_path, flags)
-    assert not list(tmp_path.iterdir())
-
-
 def test_logged_steps_past_int32(tmp_path, monkeypatch):
     first = 2**31 // 64 - 1
-    checkpoint = {"iteration": first, "seconds": {"train_seconds": 1.0, "compile_seconds": 0.0}}
-    monkeypatch.setattr(reppo, "load_checkpoint", lambda run: checkpoint)
-    monkeypatch.setattr(reppo, "restore", lambda fresh, checkpoints: fresh)
-    (folder,) = train("reppo_minatar_jax", tmp_path, f"--total-timesteps {2**31 + 64} --no-anneal-lr --algo ppo_v")
+    monkeypatch.setattr(reppo.Run, "rewind_to_checkpoint", lambda run: setattr(run, "iteration", first))
+    (folder,) = train("reppo_minatar_jax", tmp_path, f"--total-timesteps {2**31 + 64} --anneal-lr --algo ppo_v")
     assert [row["global_step"] for row in rows(folder)] == [2**31, 2**31 + 64]
+    assert read(folder, "result")["global_step"] == 2**31 + 64

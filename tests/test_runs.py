@@ -1,186 +1,285 @@
-"""What every training script promises: the run folder, resuming, wandb, video and errors."""
+"""The bookkeeping that all training scripts share: a run's identity, --load, damage and stopping."""
 
+import errno
+import fcntl
 import importlib
-import json
-import shutil
+import os
+import resource
 import signal
 import subprocess
 import sys
-import time
-from dataclasses import asdict
+from contextlib import contextmanager
 
-import imageio.v2 as imageio
+import psutil
 import pytest
-import wandb
-from helpers import ROOT, TINY, parse, read, rows, train, weights
-from wandb.proto.wandb_internal_pb2 import Record
+from helpers import (
+    ROOT,
+    SMALL,
+    contents,
+    edited,
+    folders,
+    interrupted_at,
+    load,
+    read,
+    refusal,
+    rows,
+    train,
+    wait_for,
+    weights,
+)
 
-ONE_OF_EACH = ["reppo_atari_envpool", "reppo_minatar_jax"]
-RESULT = "algo env_id seed global_step eval_return eval_returns eval_capped train_seconds compile_seconds sps".split()
-
-
-def wait_for(condition, process):
-    deadline = time.time() + 300
-    while not condition():
-        assert process.poll() is None and time.time() < deadline, process.communicate()
-        time.sleep(0.002)
-
-
-@pytest.mark.parametrize("script", TINY)
-def test_a_lone_copy_survives_kill_9(script, tmp_path, capsys):
-    shutil.copy(ROOT / f"{script}.py", tmp_path)
-    output, flags = tmp_path / "my runs", [*TINY[script].split(), "--checkpoint-every", "0"]
-    command = [sys.executable, f"{script}.py", *flags, "--output-dir", output]
-    process = subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    try:
-        wait_for(lambda: any(x.read_bytes().count(b"\n") >= 3 for x in output.glob("*/metrics.jsonl")), process)
-        process.send_signal(signal.SIGSTOP)
-        with pytest.raises(SystemExit, match="Another process"):
-            train(script, output)
-    finally:
-        process.kill()
-        process.communicate()
-    (folder,) = output.iterdir()
-    assert (folder / "checkpoint").exists() and not (folder / "result.json").exists()
-    before = (folder / "metrics.jsonl").read_bytes().splitlines()[:2]
-    with (folder / "metrics.jsonl").open("a") as file:
-        file.write('{"global_step": 99')
-
-    assert train(script, output) == [folder]
-    args, result = parse(script), read(folder, "result")
-    assert (folder / "metrics.jsonl").read_bytes().splitlines()[:2] == before  # with their timings: not trained again
-    assert [row["global_step"] for row in rows(folder)] == [args.batch_size * (i + 1) for i in range(12)]
-    assert set(RESULT) <= set(result) and len(result["eval_returns"]) == args.eval_episodes
-    assert set(asdict(args)) <= set(read(folder, "config")) and read(folder, "config")["format"] == 1
-    if script.endswith("_jax"):
-        (whole,) = train(script, tmp_path / "whole")
-        assert weights(folder) == weights(whole) and rows(folder) == rows(whole)
-
-    files = {path: path.read_bytes() for path in folder.iterdir()}
-    train(script, output, "--capture-video")
-    assert "Already finished" in capsys.readouterr().out and all(path.read_bytes() == x for path, x in files.items())
-    with imageio.get_reader(folder / "video.mp4") as video:
-        frames = list(video.iter_data())
-    assert len(frames) > 3 and (frames[0] != frames[-1]).any()
+GYM, MINATAR = "reppo_gymnasium", "reppo_minatar_jax"
+both_frameworks = pytest.mark.parametrize("script", [GYM, MINATAR])
 
 
-def test_torch_checkpoint_restores_weights_and_adam(tmp_path):
-    import torch
+def test_an_edit_trains_a_new_run_and_a_comment_does_not(tmp_path, capsys):
+    output = tmp_path / "runs"
+    (original,) = train(GYM, output)
+    files = contents(original)
+    cosmetic = edited(
+        GYM,
+        tmp_path / "cosmetic",
+        ("        nn.Tanh(),\n", "        (nn.Tanh(\n)),  # my note\n\n"),
+        ("Shuffled passes of minibatch steps.", "My own words."),
+        ('"greedy"', "'greedy'"),
+        ("\n", "\r\n"),
+    )
+    assert train(GYM, output, module=cosmetic) == [original]
 
-    import reppo_atari_envpool as script
-
-    args, frames = parse("reppo_atari_envpool"), torch.zeros(4, 84, 84, dtype=torch.uint8)
-    saved, loaded = (script.init(script.Agent(4), frames, args) for _ in range(2))
-    saved.data.valid[:], saved.data.returns[:] = True, 1
-    saved.train_step()
-    run = script.Run({"algo": "reppo", **asdict(args), "output_dir": str(tmp_path)}, "cpu")
-    script.save_checkpoint(run, saved, 7, {"train_seconds": 1.5})
-    assert script.load_checkpoint(run, loaded) == (7, {"train_seconds": 1.5})
-    assert script.adam_tensors(loaded)["critic.bias.exp_avg"].any()
-    torch.testing.assert_close(*((x.agent.state_dict(), script.adam_tensors(x)) for x in (saved, loaded)))
-
-
-BAD = [
-    "--env-id Nothing-v5",
-    "--learning-rate nan",
-    "--learning-rate 0",
-    "--gamma 1.5",
-    "--num-envs 0",
-    "--num-envs 2.5",
-    "--seed -1",
-    "--minibatch-size 1e12",
-    "--total-timesteps 5",
-    "--eval-episodes 0",
-    "--num-envs 1e9 --total-timesteps 1e12",
-]
+    relu = edited(GYM, tmp_path / "relu", ("nn.Tanh()", "nn.ReLU()"))
+    capsys.readouterr()
+    _, new = train(GYM, output, module=relu)
+    (why,) = (line for line in capsys.readouterr().out.splitlines() if "code differs" in line)
+    assert "--same-code-as released" in why and weights(new) != weights(original) and contents(original) == files
+    assert "nn.ReLU()" in (new / f"{GYM}.py").read_text() and new.name.endswith(read(new, "config")["code"])
+    assert train(GYM, output, module=relu) == train(GYM, output) == [original, new]
 
 
-def refusal(script, flags, output, capsys):
-    with pytest.raises(SystemExit) as stopped:
-        train(script, output, flags)
-    assert stopped.value.code not in (0, None)
-    return f"{stopped.value.code} {capsys.readouterr()}"
+def test_same_code_as_carries_on_with_an_interrupted_run(tmp_path):
+    first = edited(GYM, tmp_path / "first", ("nn.Tanh()", "nn.ReLU()"))
+    with interrupted_at(first, 320):
+        train(GYM, tmp_path / "runs", "--checkpoint-every 0", first)
+    (folder,) = folders(tmp_path / "runs")
+    before = (folder / "metrics.jsonl").read_text().splitlines()[:4]
+    second = edited(GYM, tmp_path / "second", ("nn.Tanh()", "nn.ReLU()"), ("gumbel_noise", "noises"))
+    assert train(GYM, tmp_path / "runs", f"--same-code-as {read(folder, 'config')['code']}", second) == [folder]
+    assert (folder / "metrics.jsonl").read_text().splitlines()[:4] == before and len(rows(folder)) == 12
+    assert sorted("noises" in path.read_text() for path in folder.glob("*.py")) == [False, True]
 
 
-@pytest.mark.parametrize("script", TINY)
-def test_bad_flags_are_named_and_leave_nothing_behind(script, tmp_path, capsys):
-    known = asdict(parse(script))
-    for flags in [*BAD, "--m 0", "--m -1", "--m nan", "--m inf"]:
-        if flags.split()[0][2:].replace("-", "_") in known:
-            assert flags.split()[0] in refusal(script, flags, tmp_path, capsys)
-    if "num_envs" in known:
-        assert "--minibatch-size 7 does not divide" in refusal(script, "--minibatch-size 7", tmp_path, capsys)
-    assert not list(tmp_path.iterdir())
-    (tmp_path / "file").touch()
-    assert "--output-dir" in refusal(script, "", tmp_path / "file", capsys)
+def test_a_checkpoint_of_another_network_is_named(tmp_path, capsys):
+    for script, layer in (GYM, (" 64", " 32")), (MINATAR, ("nn.Dense(64)", "nn.Dense(8)")):
+        with interrupted_at(importlib.import_module(script), 320):
+            train(script, tmp_path / script, "--checkpoint-every 0")
+        narrow = edited(script, tmp_path / "narrow", layer)
+        said = refusal(capsys, train, script, tmp_path / script, "--same-code-as released", narrow)
+        assert "checkpoint does not fit" in said
 
 
-def test_an_envpool_id_outside_atari_is_refused(tmp_path, capsys):
-    assert "--env-id" in refusal("reppo_atari_envpool", "--env-id CartPole-v1", tmp_path, capsys)
+def test_a_module_that_a_fork_imports_is_part_of_its_code(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    codes = []
+    for text in "WIDTH = 64", "WIDTH = 64  # a comment", "WIDTH = 32":
+        (tmp_path / "my_sizes.py").write_text(text)
+        importlib.invalidate_caches()
+        codes.append(edited(GYM, tmp_path, ("import tyro", "import my_sizes, tyro"), name="fork").script_code())
+    assert codes[0] == codes[1] != codes[2]
 
 
-@pytest.mark.parametrize("script", [*ONE_OF_EACH, "reppo_gymnasium"])
-def test_a_loss_that_is_not_finite_gives_no_result(script, tmp_path, capsys):
-    assert "finite" in refusal(script, "--learning-rate 1e30", tmp_path, capsys)
-    (folder,) = tmp_path.iterdir()
-    assert not (folder / "result.json").exists() and len(rows(folder)) < 12
+def test_settings_and_names_get_their_own_folder_and_incidental_flags_do_not(tmp_path):
+    def name(flags="", module=None):
+        module = module or importlib.import_module("reppo_atari_envpool")
+        return module.Run(module.parse_args(flags.split())).folder.name
+
+    assert name() == name("--track --checkpoint-every 1 --capture-video --output-dir elsewhere --eval-policy greedy")
+    fork = edited("reppo_atari_envpool", tmp_path, name="my_fork")
+    others = [name(flags) for flags in ("--m 0.9000001", "--seed 2", "--ent-coef 0.01", "--eval-policy sampled")]
+    assert len({name(), name(module=fork), name("--exp-name a"), name("--exp-name b"), *others}) == 8
+    assert name(module=fork).startswith("Alien-v5__my_fork__m=0.9__seed1")
+    assert name("--exp-name ../a/b:c*").startswith("Alien-v5__.._a_b_c___m=0.9")
 
 
-def history(folder):
-    """The rows in a run's offline wandb files, which are in LevelDB's log format."""
-    logged = []
-    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
-        data, at, record = path.read_bytes(), 7, b""
-        while at + 7 <= len(data):
-            size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
-            record, at = record + data[at + 7 : at + 7 + size], at + 7 + size
-            if kind in (1, 4):  # a whole record, or its last piece
-                items, record = Record.FromString(record).history.item, b""
-                logged += [{x.key or x.nested_key[0]: json.loads(x.value_json) for x in items}] if items else []
-            at += -at % 32768 if -at % 32768 < 7 else 0
-    return [{name: x for name, x in row.items() if name[0] != "_" and name != "charts/SPS"} for row in logged]
+@both_frameworks
+def test_load_evaluates_again_in_another_way_or_trains_on(script, tmp_path, capsys):
+    settings = "--m 1.4 --seed 3 --eval-episodes 20 --eval-max-steps 300"
+    (parent,) = train(script, tmp_path, settings)
+    files, returns = contents(parent), read(parent, "result")["eval_returns"]
+    again = load(script, parent, tmp_path)
+    assert read(again, "result")["eval_returns"] == returns and len(set(returns)) > 1
+    assert weights(again) == weights(parent) and rows(again) == [
+        {"global_step": 0, "eval/return": pytest.approx(sum(returns) / 20)}
+    ]
+    sampled = load(script, f"{parent}/", tmp_path, "--total-timesteps 0 --eval-policy sampled --eval-episodes 25")
+    assert len(other := read(sampled, "result")["eval_returns"]) == 25 and other[:20] != returns
+
+    module = importlib.import_module(script)
+    child = load(script, parent, tmp_path, "--total-timesteps 128 --learning-rate 1e-5 --algo ppo_q")
+    assert read(child, "config")["parent"]["m"] == 1.4 and read(child, "result")["global_step"] == 128
+    before, after = (module.decode_weights(weights(folder)) for folder in (parent, child))
+    layer = (lambda x: x["actor.2.weight"]) if script == GYM else (lambda x: x["params"]["Dense_1"]["kernel"])
+    assert 0 < abs(layer(after) - layer(before)).max() < 1e-4 and contents(parent) == files
 
 
 @pytest.mark.parametrize(
-    ("script", "flags"), [(ONE_OF_EACH[0], "--total-timesteps 128"), (ONE_OF_EACH[1], "--num-seeds 2")]
+    ("script", "stored_by", "flags", "message"),
+    [
+        (GYM, GYM, "--env-id Acrobot-v1", "does not fit"),
+        (GYM, "reppo_atari_envpool", "", "other environments"),
+        ("reppo_atari_envpool", "reppo_atari_envpool", "--env-id Alien-v5", "does not fit"),
+        (MINATAR, MINATAR, "--env-id minatar-asterix", "does not fit"),
+        (MINATAR, "pqn_minatar_jax", "", "holds pqn on minatar-breakout, which does not fit"),
+        (MINATAR, "reppo_craftax_jax", "", "other environments"),
+    ],
 )
-def test_track_mirrors_each_run_once(script, flags, tmp_path):
-    train(script, tmp_path, f"{flags} --seed 5")  # uploaded afterwards
+def test_a_folder_that_does_not_fit_is_refused(script, stored_by, flags, message, format_1, tmp_path, capsys):
+    (parent,), (unfinished,) = (folders(format_1 / kind / stored_by) for kind in ("finished", "interrupted"))
+    assert message in refusal(capsys, load, script, parent, tmp_path, flags)
+    assert "--load" in refusal(capsys, load, script, unfinished, tmp_path, flags) and not list(tmp_path.iterdir())
+
+
+@both_frameworks
+@pytest.mark.parametrize("name", ["checkpoint", "config.json", "result.json", "metrics.jsonl"])
+def test_a_truncated_file_is_named_and_the_other_runs_go_on(script, name, tmp_path, capsys):
+    if name == "result.json":
+        train(script, tmp_path)
+    else:
+        with interrupted_at(importlib.import_module(script), 640):
+            train(script, tmp_path, "--checkpoint-every 0")
+    (folder,) = folders(tmp_path)
+    os.truncate(folder / name, (folder / name).stat().st_size // 2)
+    if name == "metrics.jsonl":  # the run itself goes on too, with a gap in its curves
+        train(script, tmp_path, "--num-seeds 2")
+        assert f"{folder / name} has lost" in capsys.readouterr().err
+        assert [row["global_step"] for row in rows(folder)][-3:] == [640, 704, 768] and len(rows(folder)) < 12
+    else:
+        assert f"{folder / name} cannot be read" in refusal(capsys, train, script, tmp_path, "--num-seeds 2")
+        assert len(rows(folders(tmp_path)[1])) == 12
+        (folder / name).unlink()  # as the message says
+        train(script, tmp_path, "--num-seeds 2")
+    assert [read(x, "result")["global_step"] for x in folders(tmp_path)] == [768, 768]
+
+
+def test_lost_rows_of_a_finished_run_are_named(tmp_path, capsys):
+    (folder,) = train(GYM, tmp_path)
+    os.truncate(folder / "metrics.jsonl", (folder / "metrics.jsonl").stat().st_size - 10)
+    train(GYM, tmp_path)
+    assert "metrics.jsonl has lost 1 rows" in capsys.readouterr().err
+
+
+@contextmanager
+def files_limited_to(size):
+    """The kernel then cuts writes short, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@both_frameworks
+@pytest.mark.parametrize(("method", "name"), [("log", "metrics.jsonl"), ("save_checkpoint", "checkpoint")])
+def test_a_full_disk_leaves_whole_rows_and_the_last_checkpoint(script, method, name, tmp_path, capsys, monkeypatch):
+    module = importlib.import_module(script)
+    original = getattr(module.Run, method)
+
+    def with_little_room(run, *arguments):
+        if run.iteration < 5:
+            return original(run, *arguments)
+        with files_limited_to((run.folder / "metrics.jsonl").stat().st_size + 50):
+            return original(run, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(module.Run, method, with_little_room)
+        assert f"{name} cannot be written" in refusal(capsys, train, script, tmp_path, "--checkpoint-every 0")
+    (folder,) = folders(tmp_path)
+    assert len(rows(folder)) == 5 and not list(folder.glob("partial*"))
+    assert module.decode_checkpoint((folder / "checkpoint").read_bytes()).iteration == (5 if method == "log" else 4)
+    train(script, tmp_path)
+    assert len(rows(folder)) == 12
+
+
+def test_a_video_is_replaced_only_by_a_whole_one(tmp_path, capsys, monkeypatch):
+    module = importlib.import_module(GYM)
+    (folder,) = train(GYM, tmp_path, "--capture-video")
+    files, record = contents(folder), module.record_video
+    with files_limited_to(1000):
+        assert "video.mp4 cannot be written" in refusal(capsys, train, GYM, tmp_path, "--capture-video")
+    assert contents(folder) == files
+
+    def interrupted(*arguments):
+        record(*arguments)
+        assert (folder / "video.mp4").read_bytes() == files[folder / "video.mp4"]  # what a kill would leave
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(module, "record_video", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train(GYM, tmp_path, "--capture-video")
+    assert contents(folder) == files
+
+
+def test_weights_are_saved_before_the_final_evaluation(tmp_path, monkeypatch):
+    monkeypatch.setattr(importlib.import_module(GYM), "evaluate", lambda *_: 1 / 0)
+    monkeypatch.setattr(importlib.import_module(MINATAR).Batch, "evaluate", lambda *_: 1 / 0)
+    for script in GYM, MINATAR:
+        with pytest.raises(ZeroDivisionError):
+            train(script, tmp_path / script)
+    monkeypatch.undo()
+    for script in GYM, MINATAR:
+        (whole,) = train(script, tmp_path / "whole" / script)
+        assert weights(folders(tmp_path / script)[0]) == weights(whole)
+
+
+@pytest.mark.parametrize("script", [GYM, MINATAR, "reppo_atari_envpool"])
+def test_a_run_that_diverges_leaves_a_mark_and_no_result(script, tmp_path, capsys):
     for _ in range(2):
-        train(script, tmp_path, f"{flags} --seed 5 --track")
-    folders = train(script, tmp_path, f"{flags} --track")
-    assert len({read(folder, "config")["wandb_id"] for folder in folders}) == len(folders) > 1
-    for folder in folders:
-        assert history(folder) == rows(folder)
+        assert "finite" in refusal(capsys, train, script, tmp_path, "--learning-rate 1e30")
+    (folder,) = tmp_path.iterdir()
+    assert not (folder / "result.json").exists() and read(folder, "diverged")["global_step"] == 64 * (
+        len(rows(folder)) + 1
+    )
 
 
-@pytest.mark.parametrize("script", ONE_OF_EACH)
-def test_track_that_cannot_start_stops_before_compiling(script, tmp_path, capsys, monkeypatch):
-    monkeypatch.delattr(importlib.import_module(script), "train")
-    assert "--track" in refusal(script, "--track --wandb-project-name a/b", tmp_path / "a", capsys)
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_with_no_flock(code, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
 
-    def no_login(**options):
-        raise wandb.errors.UsageError("No API key configured.")
-
-    monkeypatch.setattr(wandb, "init", no_login)
-    assert "wandb login" in refusal(script, "--track", tmp_path / "b", capsys)
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    (folder,) = train(GYM, tmp_path)
+    assert len(rows(folder)) == 12
 
 
-def test_settings_get_their_own_folder_and_incidental_flags_do_not():
-    import reppo_atari_envpool as script
-
-    def name(**flags):
-        return script.run_folder(
-            {"script": "reppo_atari_envpool", "algo": "reppo", **asdict(script.Args()), **flags}
-        ).name
-
-    assert name() == name(track=True, checkpoint_every=1.0, capture_video=True, output_dir="elsewhere")
-    assert len({name(), name(m=0.9000001), name(seed=2), name(ent_coef=0.01), name(script="my_fork")}) == 5
-    assert name(env_id="../a/b:c").startswith(".._a_b_c__reppo")
+def test_many_seeds_need_few_open_files(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/proc/self/fd"))) + 15, limits[1]))
+    try:
+        assert len(train(GYM, tmp_path, "--num-seeds 60 --total-timesteps 64 --eval-episodes 1")) == 60
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-def test_importing_a_script_leaves_jax_unstarted():
-    """`main` turns off JAX's preallocation of the GPU, which it can do only before the backend starts."""
-    scripts = ", ".join(script for script in TINY if script.endswith("_jax"))
-    check = f"import {scripts}, jax._src.xla_bridge as bridge; assert not bridge.backends_are_initialized()"
-    subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)
+def test_a_lack_of_memory_is_one_line(tmp_path, capsys, monkeypatch):
+    module = importlib.import_module(GYM)
+    monkeypatch.setattr(module, "update", lambda *_: module.torch.zeros(2**50))
+    assert "ran out of memory" in refusal(capsys, train, GYM, tmp_path / "torch")
+    monkeypatch.setattr(importlib.import_module(MINATAR), "device_bytes", lambda: 1000)
+    assert "One run needs" in refusal(capsys, train, MINATAR, tmp_path / "jax")
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.parametrize(("script", "stop"), [(GYM, signal.SIGINT), (GYM, signal.SIGKILL), (MINATAR, signal.SIGINT)])
+def test_runs_train_side_by_side_and_all_stop_with_their_command(script, stop, tmp_path):
+    words = [*SMALL.split(), "--total-timesteps", "1e9", "--num-seeds", "3", "--output-dir", tmp_path]
+    process = psutil.Popen([sys.executable, ROOT / f"{script}.py", *words], stderr=subprocess.PIPE, text=True)
+    family = [process]
+    try:
+        wait_for(lambda: sum(path.stat().st_size > 0 for path in tmp_path.glob("*/metrics.jsonl")) >= 2, process)
+        family += process.children()
+        process.send_signal(stop)
+        _, errors = process.communicate(timeout=60)  # which waits for the workers too, as they share the pipe
+    finally:
+        for member in family:
+            if member.is_running():
+                member.kill()
+    assert process.returncode == -stop and "Traceback" not in errors

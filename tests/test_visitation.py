@@ -37,7 +37,7 @@ def test_step_equals_minigrid(env_id):
 @pytest.mark.parametrize("env_id", get_args(script.Room)[1:])
 def test_observation_determines_the_layout(env_id):
     rooms = script.make_rooms(env_id)
-    assert rooms.used[np.arange(len(rooms.used)), rooms.start].all()
+    assert rooms.is_possible[np.arange(len(rooms.is_possible)), rooms.start].all()
     layouts = [(walls.tobytes(), goal.tobytes()) for walls, goal in zip(rooms.walls, rooms.goal, strict=True)]
     codes = list(map(tuple, rooms.start[:, 3:]))
     assert len(set(layouts)) == len(set(codes)) == len(set(zip(layouts, codes, strict=True))) > 30
@@ -73,7 +73,7 @@ def test_evaluation_of_the_shortest_path(monkeypatch):
     def shortest(actor, obs, key, args):
         return jnp.where((obs[:, 0] == 0) & (obs[:, 1] == 13), 1, 2), None
 
-    monkeypatch.setattr(script, "policy", shortest)
+    monkeypatch.setattr(script, "sample_action", shortest)
     state = script.State({"actor": None}, None, None, None, None, KEY)
     returns, missed, metrics = script.evaluate(state, parse("visitation_minigrid_jax"))
     assert returns.tolist() == pytest.approx([0.98**26] * 3) and missed == 0

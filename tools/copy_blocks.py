@@ -10,6 +10,7 @@ import ast
 import re
 import sys
 import tomllib
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -19,8 +20,10 @@ SCRIPTS: list[str] = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 # Every script whose name matches a pattern has each of these blocks, with the same text. A block is a function, a class
 # or a constant with the comments above it. "first..last" is everything from one block to another.
 SHARED = {
-    "atari|gymnasium|_jax|NONE": "number Whole",
-    "atari|gymnasium|_jax": "Count..Fraction SCRIPT..conclude",
+    ".": "number Whole",
+    "bandits|landscapes": "writable_folder..save_study",
+    "bandits|atari|gymnasium|_jax": "Count Positive NonNegative",
+    "atari|gymnasium|_jax": "SmallCount LargeCount Steps Fraction SCRIPT..conclude",
     "atari|gymnasium": "lambda_returns ppo_loss..explained_variance orthogonal env_seeds..episode_metrics learning_rate"
     " Evaluation..eval_action WEIGHTS_FILE..check_parent",
     "reppo_(atari|gymnasium)": "expected_improvement",
@@ -41,21 +44,29 @@ def scripts_matching(pattern: str, root: Path) -> list[Path]:
     return [root / f"{script}.py" for script in SCRIPTS if re.search(pattern, script)]
 
 
-def find_lines(path: Path, block: str) -> tuple[list[str], slice]:
-    """A script's lines, and which of them are the block."""
-    lines = path.read_text("utf-8").splitlines(keepends=True)
+@cache
+def find_spans(text: str) -> dict[str, slice]:
+    """The lines of each top-level function, class and constant."""
+    lines = text.splitlines()
     spans = {}
-    for node in ast.parse("".join(lines)).body:
+    for node in ast.parse(text).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign):
             name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name
             start = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1
             while lines[start - 1].startswith("#"):
                 start -= 1
             spans[name] = slice(start, node.end_lineno)
+    return spans
+
+
+def find_lines(path: Path, block: str) -> tuple[list[str], slice]:
+    """A script's lines, and which of them are the block."""
+    text = path.read_text("utf-8")
+    spans = find_spans(text)
     names = block.split("..")
     if missing := [name for name in names if name not in spans]:
         sys.exit(f"{path.name} has no {missing[0]}. Rename it in each script that shares it, and in SHARED.")
-    return lines, slice(spans[names[0]].start, spans[names[-1]].stop)
+    return text.splitlines(keepends=True), slice(spans[names[0]].start, spans[names[-1]].stop)
 
 
 def read_block(path: Path, block: str) -> str:
