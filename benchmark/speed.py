@@ -1,11 +1,11 @@
 """Time scripts through the commands that users type.
 
-    python benchmark/speed.py                                              # every script, on a short budget
+    python benchmark/speed.py                                              # every script, at sizes that suit the device
     python benchmark/speed.py reppo_atari_envpool.py --env-id Qbert-v5     # one script; flags pass on to it
 
 Prints a Markdown row for each command. JAX starts with an empty compilation cache, unless JAX_COMPILATION_CACHE_DIR
-names one. `steps/s` is summed over the command's runs and leaves out their first iteration. `other` is what remains of
-the whole command: evaluation, checkpoints, logging and exit.
+names one. `steps/s` is summed over the runs that train at the same time, and leaves out each run's first iteration.
+`other` is what remains of the whole command: evaluation, checkpoints, logging and exit.
 """
 
 import json
@@ -15,36 +15,66 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import envpool
 import joblib
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
-BUDGETS = {
-    "reppo_atari_envpool.py": "--total-timesteps 2e5",
-    "ppo_q_atari_envpool.py": "--total-timesteps 2e5",
-    "reppo_minatar_jax.py": "--total-timesteps 1e6",
-    "pqn_minatar_jax.py": "--total-timesteps 1e6",
-    "rnd_minatar_jax.py": "--total-timesteps 1e6",
-    "reppo_craftax_jax.py": "--total-timesteps 2e5",
-    "rnd_craftax_jax.py": "--total-timesteps 2e5",
-    "reppo_gymnasium.py": "",
-    "visitation_minigrid_jax.py": "--total-timesteps 1e4",
-    "bandits.py": "",
-    "landscapes.py": "",
-}
+SMALL_CRAFTAX = "--num-envs 64 --minibatch-size 512 --total-timesteps 2e4 --eval-episodes 8"
+ON_A_CPU = [
+    "reppo_atari_envpool.py --total-timesteps 5e4",
+    "ppo_q_atari_envpool.py --total-timesteps 5e4",
+    "reppo_minatar_jax.py --total-timesteps 1e6",
+    "reppo_minatar_jax.py --total-timesteps 1e6 --num-seeds 4",
+    "pqn_minatar_jax.py --total-timesteps 4e5",
+    "rnd_minatar_jax.py --total-timesteps 4e5",
+    f"reppo_craftax_jax.py {SMALL_CRAFTAX}",
+    f"rnd_craftax_jax.py {SMALL_CRAFTAX}",
+    "reppo_gymnasium.py --total-timesteps 3e5",
+    "reppo_gymnasium.py --total-timesteps 3e5 --num-seeds 4",
+    "visitation_minigrid_jax.py --total-timesteps 1e4",
+    "bandits.py",
+    "landscapes.py",
+]
+# Compiling takes most of the time here, so Craftax's RND, the baseline on Atari and the studies are left to be named.
+ON_A_GPU = [
+    "reppo_atari_envpool.py --total-timesteps 2e5 --eval-max-steps 1000",
+    "reppo_minatar_jax.py --total-timesteps 5e6",
+    "reppo_minatar_jax.py --total-timesteps 3e6 --num-seeds 20",
+    "pqn_minatar_jax.py --total-timesteps 1e6 --num-seeds 10",
+    "rnd_minatar_jax.py --total-timesteps 1e6 --num-seeds 10",
+    "reppo_craftax_jax.py --total-timesteps 7e5 --eval-max-steps 100",
+    "reppo_craftax_jax.py --total-timesteps 7e5 --eval-max-steps 100 --num-seeds 5",
+    "visitation_minigrid_jax.py --total-timesteps 2e3 --num-seeds 15",
+]
+BUDGETS = {"atari": "2e5", "minatar": "1e6", "craftax": "2e5", "minigrid": "1e4"}  # steps of a script that is named
 COLUMNS = ("command", "whole s", "start-up s", "other s", "steps/s", "RAM GB", "GPU GB", "of bare emulator")
 
 
-def emulator_rate(config: dict[str, Any], steps: int = 1000) -> float:
-    """Steps/s of envpool alone under random actions, for long enough that games reset, which slows it."""
-    options = {"episodic_life": True, "reward_clip": True, "repeat_action_probability": 0.1}
-    count = config["num_envs"]
-    envs = envpool.make(config["env_id"], "gymnasium", num_envs=count, num_threads=joblib.cpu_count(), **options)
-    actions = np.random.default_rng(0).integers(envs.action_space.n, size=(steps, count))
+def has_gpu() -> bool:
+    """Asked in another process, because a child's peak memory counts from the size of its parent."""
+    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", probe]).returncode == 0
+
+
+def emulator_rate(env_id: str, num_envs: int) -> float:
+    """Steps/s of envpool alone under random actions."""
+    steps = 1000  # long enough that games reset, which slows it
+    envs = envpool.make(
+        env_id,
+        env_type="gymnasium",
+        num_envs=num_envs,
+        num_threads=joblib.cpu_count(),
+        episodic_life=True,
+        reward_clip=True,
+        repeat_action_probability=0.1,
+    )
+    actions = np.random.default_rng(0).integers(envs.action_space.n, size=(steps, num_envs))
     envs.reset()
     started = time.perf_counter()
     for action in actions:
@@ -52,57 +82,105 @@ def emulator_rate(config: dict[str, Any], steps: int = 1000) -> float:
     return actions.size / (time.perf_counter() - started)
 
 
-def training_figures(folders: list[Path], first_row_at: float, whole: float) -> dict[str, str]:
-    training, steady_steps, steady_seconds, first_iterations = 0.0, 0, 0.0, []
+class Timing(NamedTuple):
+    whole_seconds: float
+    first_row_seconds: float  # from the start until a run logged its first row
+    peak_bytes: int  # of the largest process
+
+
+def run_command(command: list[str], scratch: Path) -> Timing:
+    env = {"JAX_COMPILATION_CACHE_DIR": str(scratch / "cache"), **os.environ}
+    started = time.perf_counter()
+    first_row_seconds = 0.0
+    with (scratch / "log").open("w") as log:
+        process = subprocess.Popen([*command, "--output-dir", scratch / "output"], env=env, stdout=log, stderr=log)
+    while True:
+        ended, status, usage = os.wait4(process.pid, os.WNOHANG)
+        if not first_row_seconds and any(path.stat().st_size for path in scratch.glob("output/*/metrics.jsonl")):
+            first_row_seconds = time.perf_counter() - started
+        if ended:
+            break
+        time.sleep(0.02)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command, (scratch / "log").read_text())
+    return Timing(
+        whole_seconds=time.perf_counter() - started,
+        first_row_seconds=first_row_seconds,
+        peak_bytes=usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
+    )
+
+
+def training_figures(folders: list[Path], timing: Timing) -> dict[str, str]:
+    training_seconds = 0.0
+    steady_seconds = 0.0
+    steady_steps = 0
+    first_iterations = []
     for folder in folders:
         result = json.loads((folder / "result.json").read_bytes())
-        first = json.loads((folder / "metrics.jsonl").read_bytes().splitlines()[0])
-        if first["global_step"] == result["global_step"]:
+        first_row = json.loads((folder / "metrics.jsonl").read_bytes().splitlines()[0])
+        if first_row["global_step"] == result["global_step"]:
             sys.exit("--total-timesteps must cover at least two iterations")
-        first_iterations.append(first["global_step"] / first["charts/SPS"])
-        training += result["train_seconds"] / result.get("runs_together", 1)
-        steady_seconds += (result["train_seconds"] - first_iterations[-1]) / result.get("runs_together", 1)
-        steady_steps += result["global_step"] - first["global_step"]
-    start_up, rate = first_row_at - first_iterations[0], steady_steps / steady_seconds
-    figures = {"start-up s": f"{start_up:.1f}", "other s": f"{whole - start_up - training:.1f}"}
-    figures |= {"steps/s": f"{rate:,.0f}", "GPU GB": f"{result.get('peak_gpu_bytes', 0) / 1e9:.2f}"}
+        together = result.get("runs_together", 1)
+        first_iterations.append(first_row["global_step"] / first_row["charts/SPS"])
+        training_seconds += result["train_seconds"] / together
+        steady_seconds += (result["train_seconds"] - first_iterations[-1]) / together
+        steady_steps += result["global_step"] - first_row["global_step"]
+
+    start_up = timing.first_row_seconds - first_iterations[0]
+    rate = steady_steps / steady_seconds
+    figures = {
+        "start-up s": f"{start_up:.1f}",
+        "other s": f"{timing.whole_seconds - start_up - training_seconds:.1f}",
+        "steps/s": f"{rate:,.0f}",
+        "GPU GB": f"{result.get('peak_gpu_bytes', 0) / 1e9:.2f}",
+    }
     config = json.loads((folders[0] / "config.json").read_bytes())
     if "envpool" in config["versions"]:
-        bare = emulator_rate(config)
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # for the reason in `has_gpu`
+            bare = pool.submit(emulator_rate, config["env_id"], config["num_envs"]).result()
         figures["of bare emulator"] = f"{rate / bare:.0%} of {bare:,.0f}"
     return figures
 
 
 def measure(script: str, flags: list[str]) -> dict[str, str]:
-    words = flags if "--total-timesteps" in flags else [*BUDGETS.get(Path(script).name, "").split(), *flags]
+    path = Path(script) if Path(script).exists() else ROOT / script
     with tempfile.TemporaryDirectory() as scratch:
-        output, log = Path(scratch, "output"), Path(scratch, "log")
-        command = [sys.executable, script if Path(script).exists() else str(ROOT / script), *words]
-        env = {"JAX_COMPILATION_CACHE_DIR": str(Path(scratch, "cache")), **os.environ}
-        started, first_row_at = time.perf_counter(), 0.0
-        with log.open("w") as file:
-            process = subprocess.Popen([*command, "--output-dir", output], env=env, stdout=file, stderr=file)
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-            if not first_row_at and any(path.stat().st_size for path in output.glob("*/metrics.jsonl")):
-                first_row_at = time.perf_counter() - started
-            time.sleep(0.02)
-        whole, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(ended[1])
-        if process.returncode:
-            sys.exit(log.read_text())
-        figures = {"command": f"`{shlex.join([script, *words])}`", "whole s": f"{whole:.1f}"}
-        figures["RAM GB"] = f"{ended[2].ru_maxrss / (1e9 if sys.platform == 'darwin' else 1e6):.2f}"
-        folders = sorted(path.parent for path in output.glob("*/result.json"))
-        return figures | (training_figures(folders, first_row_at, whole) if folders else {})
+        timing = run_command([sys.executable, str(path), *flags], Path(scratch))
+        folders = sorted(result.parent for result in Path(scratch).glob("output/*/result.json"))
+        return {
+            "command": f"`{shlex.join([script, *flags])}`",
+            "whole s": f"{timing.whole_seconds:.1f}",
+            "RAM GB": f"{timing.peak_bytes / 1e9:.2f}",
+            **(training_figures(folders, timing) if folders else {}),
+        }
+
+
+def choose_commands(words: list[str]) -> list[list[str]]:
+    if not words:
+        return [line.split() for line in (ON_A_GPU if has_gpu() else ON_A_CPU)]
+    script, *flags = words
+    has_budget = any(flag.replace("_", "-").startswith("--total-timesteps") for flag in flags)
+    for suite, steps in BUDGETS.items():
+        if suite in Path(script).name and not has_budget:
+            return [[script, "--total-timesteps", steps, *flags]]
+    return [words]
 
 
 def main(words: list[str]) -> None:
     if {"-h", "--help"} & set(words):
         return print(__doc__)
-    scripts, flags = words[:1] or list(BUDGETS), words[1:]
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
-    for script in scripts:
-        figures = measure(script, flags)
+    failures = []
+    for script, *flags in choose_commands(words):
+        try:
+            figures = measure(script, flags)
+        except subprocess.CalledProcessError as error:  # time on a GPU is scarce, so go on with the others
+            failures.append(f"{shlex.join([script, *flags])} failed:\n{error.output}")
+            continue
         print(f"| {' | '.join(figures.get(column, '') for column in COLUMNS)} |", flush=True)
+    if failures:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":
