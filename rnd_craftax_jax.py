@@ -709,7 +709,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "rnd_craftax_jax"
-RELEASED_CODE = "7857a829"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "91a7392d"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("jax", "flax", "optax", "craftax")
 ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "sampled"}  # as stored runs that lack them behaved
 VIDEO_FPS = 15
@@ -1330,8 +1330,7 @@ class Programs:
         if args.num_iterations:
             lowered["update"] = jax.jit(jax.vmap(partial(update, args=args)), donate_argnums=0).lower(state)
         lowered["evaluate"] = jax.jit(jax.vmap(partial(evaluate, args=args))).lower(state)
-        compiled = joblib.Parallel(-1, "threading")(joblib.delayed(program.compile)() for program in lowered.values())
-        self.compiled = dict(zip(lowered, compiled, strict=True))
+        self.compiled = {name: program.compile() for name, program in lowered.items()}
         self.seconds = time.perf_counter() - started
 
     def bytes_needed(self) -> int:

@@ -130,7 +130,7 @@ def test_each_epoch_visits_each_sample_once():
     assert (counts == 3).all()
 
 
-def test_it_learns_and_larger_m_keeps_more_entropy(tmp_path):
+def test_it_learns_and_larger_m_keeps_more_entropy(tmp_path, optimised):
     flags = "--num-envs 64 --num-steps 32 --minibatch-size 256 --learning-rate 2e-3 --total-timesteps 1e5 --m 0.9 3"
     small, large = map(rows, train("reppo_minatar_jax", tmp_path, flags))
     assert small[-1]["charts/episodic_return"] > 4 * small[0]["charts/episodic_return"]
@@ -140,11 +140,11 @@ def test_it_learns_and_larger_m_keeps_more_entropy(tmp_path):
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
-        ("pqn_minatar_jax", "--num-steps 8 --minibatch-size 64 --total-timesteps 3e4 --gae-lambda 0.65"),
+        ("pqn_minatar_jax", "--num-steps 16 --minibatch-size 64 --total-timesteps 8e4 --update-epochs 1 --no-anneal-lr"),
         ("rnd_minatar_jax", "--num-steps 16 --minibatch-size 256 --total-timesteps 5e4 --update-epochs 4"),
     ],
 )
-def test_the_baselines_learn(script, flags, tmp_path):
+def test_the_baselines_learn(script, flags, tmp_path, optimised):
     (folder,) = train(script, tmp_path, f"--num-envs 64 --learning-rate 2e-3 {flags}")
     returns = [row["charts/episodic_return"] for row in rows(folder)]
     assert np.mean(returns[-5:]) > 1.2  # random play scores 0.4
