@@ -59,6 +59,7 @@ def number(kind: type, low: float, high: float) -> tyro.constructors.PrimitiveCo
     )
 
 
+# The types of the flags, each with its range.
 Count = Annotated[int, number(int, 1, 1_000_000)]
 Whole = Annotated[int, number(int, 0, 2e9)]
 Positive = Annotated[float, number(float, 1e-30, 1e30)]

@@ -51,6 +51,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, SupportsFloat, TypeVar, get_args, get_origin
 
+SOURCE = Path(__file__).read_bytes()  # before the slow imports, as you may edit this file as soon as it has started
+
 import envpool
 import filelock
 import joblib
@@ -80,6 +82,7 @@ def number(kind: type, low: float, high: float) -> tyro.constructors.PrimitiveCo
     )
 
 
+# The types of the flags, each with its range.
 Count = Annotated[int, number(int, 1, 1_000_000)]
 SmallCount = Annotated[int, number(int, 1, 1000)]
 LargeCount = Annotated[int, number(int, 1, 1e12)]
@@ -132,14 +135,16 @@ class Args:
     capture_video: bool = False  # record one game of the trained policy
 
     def __post_init__(self) -> None:
-        if self.env_id not in envpool.list_all_envs() or not hasattr(envpool.make_spec(self.env_id).config, "noop_max"):
+        config = envpool.make_spec(self.env_id).config if self.env_id in envpool.list_all_envs() else None
+        if not hasattr(config, "noop_max"):  # an option that only Atari games have
             sys.exit(f"--env-id {self.env_id!r} is not an envpool Atari game, such as Alien-v5 or MsPacman-v5")
         one_rollout = f"one rollout, --num-envs × --num-steps = {self.batch_size}"
         if self.batch_size > MAX_BATCH_SIZE:
             sys.exit(f"The limit is {MAX_BATCH_SIZE} steps in {one_rollout}")
         if self.batch_size % self.minibatch_size:
             sys.exit(f"--minibatch-size {self.minibatch_size} does not divide {one_rollout}")
-        if self.num_iterations == 0 and (self.total_timesteps or not self.load):
+        only_evaluates = self.load and self.total_timesteps == 0
+        if self.num_iterations == 0 and not only_evaluates:
             sys.exit(f"--total-timesteps {self.total_timesteps} is less than {one_rollout}")
         if self.minibatch_size == 1 and self.norm_adv:
             sys.exit("--minibatch-size 1 learns nothing, because one advantage normalises to 0")
@@ -213,8 +218,11 @@ def make_samples(steps: Rollout, args: Args) -> Samples:
 
 
 def ppo_loss(logits: Tensor, q: Tensor, samples: Samples, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """PPO's clipped losses on the valid samples of a minibatch, Eqs. 11 and 12: the total, and the parts to log."""
-    weight = samples.valid / samples.valid.sum().clamp(min=1)  # weight @ x is the mean of x over the valid samples
+    """PPO's clipped losses on the valid samples of a minibatch, Eqs. 11 and 12: the total, and the parts to log.
+
+    Each part is a scalar tensor. On a GPU this function is recorded once, so it cannot use `.item()` or `if tensor`.
+    """
+    weight = samples.valid / samples.valid.sum().clamp(min=1)  # so a weighted sum is a mean over the valid samples
     advantage = samples.advantage
     if args.norm_adv:
         advantage = advantage - (weight * advantage).sum()
@@ -361,7 +369,7 @@ def make_envs(args: Args, seeds: list[int], **options: object) -> EnvPool:
         num_threads=min(len(seeds), joblib.cpu_count()),  # envpool's own count ignores the cores that are allotted
         episodic_life=True,  # a lost life ends an episode, though not the game
         reward_clip=True,  # info["reward"] stays raw
-        repeat_action_probability=0.1,
+        repeat_action_probability=0.1,  # the paper's "sticky actions": a frame may repeat the last frame's action
         **options,
     )
 
@@ -410,7 +418,7 @@ class Pool:
 
 
 def make_pools(agent: Agent, iterations_done: int, args: Args) -> list[Pool]:
-    """An emulator cannot be saved, so a resumed run plays new games, from new seeds."""
+    """An emulator cannot be saved, so a resumed run plays new games, and samples its actions from a new seed too."""
     seeds = env_seeds(args.seed, start=iterations_done * args.num_envs, count=args.num_envs)
     torch.manual_seed(seeds[0])
     size = math.ceil(args.num_envs / choose_hardware().num_pools)
@@ -482,8 +490,9 @@ class Learner:
             agent.parameters(), self.rate, eps=1e-5, fused=True, capturable=self.rate.is_cuda
         )
         self.loss = compile_if_possible(self.minibatch_loss) if hardware.compile_loss else self.minibatch_loss
+        # `cuda_graph`, further down, takes some real steps. No sample is valid yet, so they move only Adam's count.
         self.step = cuda_graph(self.gradient_step)
-        for tensor in self.adam_state().values():  # no sample was valid, so the trial steps moved only Adam's count
+        for tensor in self.adam_state().values():
             tensor.zero_()
 
     def minibatch_loss(self) -> tuple[Tensor, dict[str, Tensor]]:
@@ -491,31 +500,27 @@ class Learner:
         logits, q = self.agent(minibatch.obs)
         return ppo_loss(logits, q, minibatch, self.args)
 
-    def gradient_step(self) -> Tensor:
-        """Returns the metrics as one vector, in the order of `self.metric_names`."""
+    def gradient_step(self) -> dict[str, Tensor]:
         self.optimizer.zero_grad()
         loss, metrics = self.loss()
         loss.backward()
         grad_norm = nn.utils.clip_grad_norm_(self.agent.parameters(), self.args.max_grad_norm, foreach=True)
         self.optimizer.step()
-        metrics["losses/grad_norm"] = grad_norm
-        self.metric_names = list(metrics)
-        return torch.stack(list(metrics.values())).detach()
+        return metrics | {"losses/grad_norm": grad_norm}
 
     def train_epochs(self, samples: Samples, rate: float) -> dict[str, float]:
         """Shuffled passes of minibatch steps. Returns the means of their metrics."""
         for field, new in zip(self.samples, samples, strict=True):
             field.copy_(new)  # `obs` is a view of the rollout's frames in both, so torch has nothing to copy for it
         self.rate.fill_(rate)
-        minibatches: list[Tensor] = []
-        for _ in range(self.args.update_epochs):
+        history = []
+        for _ in progress(range(self.args.update_epochs), "learning"):
             order = torch.randperm(self.args.batch_size, device=self.indices.device)
-            minibatches += order.split(self.args.minibatch_size)
-        metrics = []
-        for indices in progress(minibatches, "learning"):
-            self.indices.copy_(indices)
-            metrics.append(self.step().clone())  # the next step overwrites the graph's output
-        return dict(zip(self.metric_names, torch.stack(metrics).mean(0).tolist(), strict=True))
+            for indices in order.split(self.args.minibatch_size):
+                self.indices.copy_(indices)
+                metrics = self.step()
+                history.append(torch.stack(list(metrics.values())))  # a copy, as the next step overwrites them
+        return dict(zip(metrics, torch.stack(history).mean(0).tolist(), strict=True))
 
     def adam_state(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
@@ -550,7 +555,7 @@ def eval_action(logits: Tensor, rng: np.random.Generator, args: Args) -> np.ndar
     return (logits.cpu().numpy() + noise).argmax(-1)
 
 
-MAX_EVAL_ENVS = 8
+MAX_EVAL_ENVS = 8  # as many as the authors evaluate in
 # These games wait for FIRE. envpool presses it as each life starts, but for one frame, which a sticky action can drop.
 GAMES_THAT_WAIT = ("Breakout-v5", "DonkeyKong-v5", "YarsRevenge-v5")
 FIRE = 1
@@ -560,7 +565,8 @@ FIRE = 1
 def evaluate(agent: Agent, args: Args, add_frame: Callable[[np.ndarray], None] | None = None) -> Evaluation:
     """Play whole games. `add_frame` receives the screens of the first emulator."""
     # Each emulator's share is fixed in advance. Taking the first games to end would favour short ones.
-    games_left = np.bincount(np.arange(args.eval_episodes) % MAX_EVAL_ENVS)
+    emulator_of_game = np.arange(args.eval_episodes) % MAX_EVAL_ENVS
+    games_left = np.bincount(emulator_of_game)
     seeds = env_seeds(args.seed, start=-MAX_EVAL_ENVS, count=len(games_left))
     max_steps = min(args.eval_max_steps, np.iinfo(np.int32).max)
     envs = make_envs(args, seeds, max_episode_steps=max_steps, render_mode="rgb_array")
@@ -580,7 +586,8 @@ def evaluate(agent: Agent, args: Args, add_frame: Callable[[np.ndarray], None] |
         if args.env_id in GAMES_THAT_WAIT:
             action[steps_in_life[playing] == 0] = FIRE
         obs, _, terminated, truncated, info = envs.step(action, playing)
-        steps_in_life[playing] = np.where(terminated | truncated, -1, steps_in_life[playing] + 1)  # −1: the reset
+        steps_in_life[playing] += 1
+        steps_in_life[playing[terminated | truncated]] = -1  # the next step only resets, and then the life starts
         score[playing] += info["reward"]
         capped += int(truncated.sum())
 
@@ -712,7 +719,7 @@ def train(run: "Run", args: Args) -> None:
         with timed("train_seconds", run):
             games = rollout(pools, steps, args)
             metrics = episode_metrics(games) | update(learner, steps, iteration, args)
-        if evaluation_due(iteration, args):
+        if evaluation_due(iteration, args):  # by --eval-every
             metrics |= evaluate(agent, args).metrics
         run.log(iteration, metrics)
         if run.checkpoint_due():
@@ -724,18 +731,19 @@ def train(run: "Run", args: Args) -> None:
 def main(args: Args) -> None:
     run = Run(args)
     check_command([run], args)
-    train_run(run, choose_hardware().name)
-    conclude([run], args)
+    train_run(run, choose_hardware().name)  # calls `train`, unless the run has finished
+    conclude([run], args)  # the video, and the exit code
 
 
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "ppo_q_atari_envpool"
-RELEASED_CODE = "c7490696"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "1ccf40e5"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("torch", "envpool", "numpy")
 ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "greedy"}  # as stored runs that lack them behaved
 VIDEO_FPS = 15
 SCRIPT = Path(__file__)
+CODE_PATTERN = r"(released|[0-9a-f]{8})(\+[0-9a-f]{8})?"  # the script's code, then that of the user's environment
 # These flags say where and how a run is carried out. All others are its settings, and decide which run it is.
 INCIDENTAL_FLAGS = (
     "num_seeds",
@@ -817,7 +825,8 @@ def fingerprint(*files: Path) -> str:
     sources = list(files)
     outlines = []
     for source in sources:  # the list grows as imports are found
-        tree = ast.parse(re.sub(rb"(?m)^RELEASED_CODE = .*", b"", source.read_bytes()), source)
+        text = SOURCE if source == SCRIPT else source.read_bytes()
+        tree = ast.parse(re.sub(rb"(?m)^RELEASED_CODE = .*", b"", text), source)
         outlines.append(outline(tree))
         modules = []
         for node in ast.walk(tree):
@@ -921,6 +930,13 @@ def method_name(flags: dict) -> str:
     return "__".join(words)
 
 
+MUST_BE_FINITE = ("losses/policy_loss", "losses/value_loss", "losses/grad_norm")
+
+
+def finite(metrics: Mapping[str, SupportsFloat | None]) -> dict[str, float]:
+    return {name: float(value) for name, value in metrics.items() if value is not None and math.isfinite(value)}
+
+
 class Mirror:
     """A run's copy on wandb. It gets all rows whenever the run starts, and keeps those that it lacks."""
 
@@ -976,7 +992,6 @@ class Run:
         self.args = args
         self.own_flags: dict = own_flags
         self.flags = {"script": SCRIPT.stem, "algo": args.algo, **asdict(args), **own_flags}
-        self.source = SCRIPT.read_bytes()
         self.code = args.same_code_as or f"{script_code()}+{env_code}".rstrip("+")
         self.parent = read_parent(args.load) if args.load else None
 
@@ -985,10 +1000,10 @@ class Run:
         loaded = {"load": hashlib.sha256(self.parent.weights).hexdigest()} if self.parent else {}
         ending = f"__seed{self.flags['seed']}__{short_hash(settings_of(self.flags) | loaded)}"
         output_dir = Path(args.output_dir).expanduser()
-        self.folders_by_code = {
-            folder.name.rpartition(ending)[2].removeprefix("__code-") or "released": folder
-            for folder in sorted(output_dir.glob(f"*{ending}*/"), key=os.path.getmtime)
-        }
+        self.folders_by_code = {}
+        for folder in sorted(output_dir.glob(f"*{ending}*/"), key=os.path.getmtime):
+            if match := re.search(f"{ending}(?:__code-({CODE_PATTERN}))?$", folder.name):
+                self.folders_by_code[match[1] or "released"] = folder
         self.folder = self.folders_by_code.get(self.code, output_dir / f"{label}{ending}{code_suffix(self.code)}")
 
         self.is_training = False
@@ -997,6 +1012,7 @@ class Run:
         self.iteration = 0
         self.runs_together = 1  # how many of the command's runs share the device
         self.seconds = {"train_seconds": 0.0, "compile_seconds": 0.0}
+        self.saved_at = 0.0
         self.last_row: dict[str, float] = {"global_step": 0}
         self.lock: filelock.BaseFileLock | None = None
         self.mirror: Mirror | None = None
@@ -1025,6 +1041,7 @@ class Run:
                 self.mirror = Mirror(self)
                 for row in rows:
                     self.mirror.log(row)
+            self.saved_at = time.monotonic()
             self.is_training = not self.has_ended()
         return self.is_training
 
@@ -1065,15 +1082,19 @@ class Run:
 
     def record_script(self) -> None:
         copy = self.folder / SCRIPT.name
-        if copy.exists() and copy.read_bytes() != self.source:  # the run goes on under another text, so keep both
+        if copy.exists() and copy.read_bytes() != SOURCE:  # the run goes on under another text, so keep both
             copy = copy.with_suffix(f".{fingerprint(SCRIPT)}.py")
-        self.save(copy.name, self.source)
+        self.save(copy.name, SOURCE)
 
     def read_rows(self, last_step: int) -> list[dict[str, float]]:
         """The whole rows of metrics up to `last_step`."""
         path = self.folder / "metrics.jsonl"
+        lines = []
+        if path.exists():
+            with reading(path, "Delete it, and the run goes on without its curves.") as content:
+                lines = content.splitlines()
         rows = []
-        for line in path.read_bytes().splitlines() if path.exists() else []:
+        for line in lines:
             with suppress(ValueError, KeyError, TypeError):
                 row = json.loads(line)
                 if row["global_step"] <= last_step:
@@ -1097,7 +1118,6 @@ class Run:
 
     def iterations(self) -> tqdm:
         """The numbers of the iterations that are left, counted from 1, with a progress bar."""
-        self.saved_at = time.monotonic()
         self.bar = tqdm(
             range(self.iteration + 1, self.args.num_iterations + 1),
             desc=f"seed {self.flags['seed']}",
@@ -1114,10 +1134,9 @@ class Run:
         """Record an iteration. A loss that is not finite ends the run, and other such values are left out."""
         self.iteration = iteration
         steps = iteration * self.args.batch_size
-        if not all(math.isfinite(value) for name, value in metrics.items() if name.endswith(("_loss", "grad_norm"))):
+        self.last_row = {"global_step": steps, "charts/SPS": steps / self.seconds["train_seconds"], **finite(metrics)}
+        if any(name in metrics and name not in self.last_row for name in MUST_BE_FINITE):
             self.diverge()
-        self.last_row = {"global_step": steps, "charts/SPS": steps / self.seconds["train_seconds"]}
-        self.last_row |= {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
         if self.bar is not None and "charts/episodic_return" in self.last_row:
             self.bar.set_postfix_str(f"return {self.last_row['charts/episodic_return']:.4g}", refresh=False)
         if iteration < self.args.num_iterations:  # the last row waits for the final evaluation
@@ -1163,8 +1182,7 @@ class Run:
         returns = [float(score) for score in evaluation.returns]
         if not np.isfinite(returns).all():
             self.diverge()
-        metrics = {name: float(value) for name, value in evaluation.metrics.items() if math.isfinite(value)}
-        self.append_row(self.last_row | metrics)
+        self.append_row(self.last_row | finite(evaluation.metrics))
         result = {
             "algo": self.args.algo,
             "env_id": self.args.env_id,
@@ -1241,7 +1259,7 @@ def evaluation_due(iteration: int, args: Args) -> bool:
 
 
 def check_command(runs: list[Run], args: Args) -> None:
-    if args.same_code_as and not re.fullmatch(r"(released|[0-9a-f]{8})(\+[0-9a-f]{8})?", args.same_code_as):
+    if args.same_code_as and not re.fullmatch(CODE_PATTERN, args.same_code_as):
         sys.exit(f"--same-code-as needs the code that a run's config.json names, and not {args.same_code_as!r}")
     if args.track and find_spec("wandb") is None:
         sys.exit("--track needs wandb: pip install wandb")

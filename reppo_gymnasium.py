@@ -6,7 +6,7 @@ Algorithm 1 of Nishimori et al., "Emergence of Exploration in Policy Gradient Re
     python reppo_gymnasium.py --env-id my_module:MyEnv-v0 --m 1.2 1.6 --num-seeds 8
     python reppo_gymnasium.py --env-id my_module:MyEnv-v0 --algo ppo_v --ent-coef 0.05 --num-seeds 8
 
-Shapes: T steps of a rollout, E environments, B samples, K actions, N reference returns, D inputs.
+Shapes: T steps of a rollout, E environments, B samples, K actions, N returns to compare, D inputs.
 """
 
 # /// script
@@ -61,6 +61,8 @@ from typing import (
     get_origin,
 )
 
+SOURCE = Path(__file__).read_bytes()  # before the slow imports, as you may edit this file as soon as it has started
+
 import filelock
 import gymnasium as gym
 import joblib
@@ -90,6 +92,7 @@ def number(kind: type, low: float, high: float) -> tyro.constructors.PrimitiveCo
     )
 
 
+# The types of the flags, each with its range.
 Count = Annotated[int, number(int, 1, 1_000_000)]
 SmallCount = Annotated[int, number(int, 1, 1000)]
 LargeCount = Annotated[int, number(int, 1, 1e12)]
@@ -163,7 +166,8 @@ class Args:
             sys.exit(f"The limit is {MAX_BATCH_SIZE} steps in {one_rollout}")
         if self.batch_size % self.minibatch_size:
             sys.exit(f"--minibatch-size {self.minibatch_size} does not divide {one_rollout}")
-        if self.num_iterations == 0 and (self.total_timesteps or not self.load):
+        only_evaluates = self.load and self.total_timesteps == 0
+        if self.num_iterations == 0 and not only_evaluates:
             sys.exit(f"--total-timesteps {self.total_timesteps} is less than {one_rollout}")
         if self.minibatch_size == 1 and self.norm_adv:
             sys.exit("--minibatch-size 1 learns nothing, because one advantage normalises to 0")
@@ -185,9 +189,14 @@ class Args:
 
 
 def expected_improvement(returns: Tensor, q: Tensor, probs: Tensor, m: float) -> Tensor:
-    """EI_m(R) = E[(R − best q of m − 1 draws from π)₊], Eq. 10. (B, N), (B, K), (B, K) -> (B, N)"""
+    """EI_m(R) = E[(R − best q of m − 1 draws from π)₊], Eq. 10. (B, N), (B, K), (B, K) -> (B, N)
+
+    The formula extends from whole numbers to any m > 0. Below 1 its "probabilities" are no longer between 0 and 1.
+    """
     q, order = q.sort(-1)  # (B, K), worst action first
-    mass = probs.gather(-1, order).cumsum(-1)  # P(one draw ≤ q_i). Summed from the worst, so it cannot cancel
+    mass = probs.gather(-1, order).cumsum(
+        -1
+    )  # P(one draw ≤ q_i). As 1 − a sum from the best, it would be lost to rounding
     best_below = mass[:, :-1].clamp(1e-8, 1) ** (m - 1)  # P(best of m − 1 draws ≤ q_i). The floor is for m < 1
     zero = torch.zeros_like(q[:, :1])
     weight = best_below.diff(prepend=zero, append=zero + 1)  # P(best of m − 1 draws = q_i)
@@ -274,8 +283,11 @@ def make_samples(steps: Rollout, m: float | None, args: Args) -> Samples:
 
 
 def ppo_loss(logits: Tensor, q: Tensor, samples: Samples, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """PPO's clipped losses on the valid samples of a minibatch, Eqs. 11 and 12: the total, and the parts to log."""
-    weight = samples.valid / samples.valid.sum().clamp(min=1)  # weight @ x is the mean of x over the valid samples
+    """PPO's clipped losses on the valid samples of a minibatch, Eqs. 11 and 12: the total, and the parts to log.
+
+    Each part is a scalar tensor. On a GPU this function is recorded once, so it cannot use `.item()` or `if tensor`.
+    """
+    weight = samples.valid / samples.valid.sum().clamp(min=1)  # so a weighted sum is a mean over the valid samples
     advantage = samples.advantage
     if args.norm_adv:
         advantage = advantage - (weight * advantage).sum()
@@ -715,7 +727,7 @@ def train(run: "Run", args: Args, seed: int, m: float | None) -> None:
                 steps, episodes = rollout(agent, games, args)
                 samples = make_samples(steps, m, args)
                 metrics = episode_metrics(episodes) | update(agent, optimizer, samples, iteration, args)
-            if evaluation_due(iteration, args):
+            if evaluation_due(iteration, args):  # by --eval-every
                 if args.num_envs == 1:  # make room, as the simulator may serve only one client
                     games.envs.close()
                     games = None
@@ -738,13 +750,13 @@ def main(args: Args) -> None:
     runs = [make_run(args, seed=seed, m=m) for m in values_of_m for seed in seeds]
     check_command(runs, args)
     train_side_by_side(runs, max_processes=1 if args.num_envs == 1 else joblib.cpu_count())
-    conclude(runs, args)
+    conclude(runs, args)  # videos, and the exit code
 
 
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "reppo_gymnasium"
-RELEASED_CODE = "c08379cc"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "a6bea0a2"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("torch", "gymnasium", "numpy")
 ADDED_FLAGS = {  # as stored runs that lack them behaved
     "env_kwargs": "{}",
@@ -757,6 +769,7 @@ ADDED_FLAGS = {  # as stored runs that lack them behaved
 }
 VIDEO_FPS = 30
 SCRIPT = Path(__file__)
+CODE_PATTERN = r"(released|[0-9a-f]{8})(\+[0-9a-f]{8})?"  # the script's code, then that of the user's environment
 # These flags say where and how a run is carried out. All others are its settings, and decide which run it is.
 INCIDENTAL_FLAGS = (
     "num_seeds",
@@ -838,7 +851,8 @@ def fingerprint(*files: Path) -> str:
     sources = list(files)
     outlines = []
     for source in sources:  # the list grows as imports are found
-        tree = ast.parse(re.sub(rb"(?m)^RELEASED_CODE = .*", b"", source.read_bytes()), source)
+        text = SOURCE if source == SCRIPT else source.read_bytes()
+        tree = ast.parse(re.sub(rb"(?m)^RELEASED_CODE = .*", b"", text), source)
         outlines.append(outline(tree))
         modules = []
         for node in ast.walk(tree):
@@ -942,6 +956,13 @@ def method_name(flags: dict) -> str:
     return "__".join(words)
 
 
+MUST_BE_FINITE = ("losses/policy_loss", "losses/value_loss", "losses/grad_norm")
+
+
+def finite(metrics: Mapping[str, SupportsFloat | None]) -> dict[str, float]:
+    return {name: float(value) for name, value in metrics.items() if value is not None and math.isfinite(value)}
+
+
 class Mirror:
     """A run's copy on wandb. It gets all rows whenever the run starts, and keeps those that it lacks."""
 
@@ -997,7 +1018,6 @@ class Run:
         self.args = args
         self.own_flags: dict = own_flags
         self.flags = {"script": SCRIPT.stem, "algo": args.algo, **asdict(args), **own_flags}
-        self.source = SCRIPT.read_bytes()
         self.code = args.same_code_as or f"{script_code()}+{env_code}".rstrip("+")
         self.parent = read_parent(args.load) if args.load else None
 
@@ -1006,10 +1026,10 @@ class Run:
         loaded = {"load": hashlib.sha256(self.parent.weights).hexdigest()} if self.parent else {}
         ending = f"__seed{self.flags['seed']}__{short_hash(settings_of(self.flags) | loaded)}"
         output_dir = Path(args.output_dir).expanduser()
-        self.folders_by_code = {
-            folder.name.rpartition(ending)[2].removeprefix("__code-") or "released": folder
-            for folder in sorted(output_dir.glob(f"*{ending}*/"), key=os.path.getmtime)
-        }
+        self.folders_by_code = {}
+        for folder in sorted(output_dir.glob(f"*{ending}*/"), key=os.path.getmtime):
+            if match := re.search(f"{ending}(?:__code-({CODE_PATTERN}))?$", folder.name):
+                self.folders_by_code[match[1] or "released"] = folder
         self.folder = self.folders_by_code.get(self.code, output_dir / f"{label}{ending}{code_suffix(self.code)}")
 
         self.is_training = False
@@ -1018,6 +1038,7 @@ class Run:
         self.iteration = 0
         self.runs_together = 1  # how many of the command's runs share the device
         self.seconds = {"train_seconds": 0.0, "compile_seconds": 0.0}
+        self.saved_at = 0.0
         self.last_row: dict[str, float] = {"global_step": 0}
         self.lock: filelock.BaseFileLock | None = None
         self.mirror: Mirror | None = None
@@ -1046,6 +1067,7 @@ class Run:
                 self.mirror = Mirror(self)
                 for row in rows:
                     self.mirror.log(row)
+            self.saved_at = time.monotonic()
             self.is_training = not self.has_ended()
         return self.is_training
 
@@ -1086,15 +1108,19 @@ class Run:
 
     def record_script(self) -> None:
         copy = self.folder / SCRIPT.name
-        if copy.exists() and copy.read_bytes() != self.source:  # the run goes on under another text, so keep both
+        if copy.exists() and copy.read_bytes() != SOURCE:  # the run goes on under another text, so keep both
             copy = copy.with_suffix(f".{fingerprint(SCRIPT)}.py")
-        self.save(copy.name, self.source)
+        self.save(copy.name, SOURCE)
 
     def read_rows(self, last_step: int) -> list[dict[str, float]]:
         """The whole rows of metrics up to `last_step`."""
         path = self.folder / "metrics.jsonl"
+        lines = []
+        if path.exists():
+            with reading(path, "Delete it, and the run goes on without its curves.") as content:
+                lines = content.splitlines()
         rows = []
-        for line in path.read_bytes().splitlines() if path.exists() else []:
+        for line in lines:
             with suppress(ValueError, KeyError, TypeError):
                 row = json.loads(line)
                 if row["global_step"] <= last_step:
@@ -1118,7 +1144,6 @@ class Run:
 
     def iterations(self) -> tqdm:
         """The numbers of the iterations that are left, counted from 1, with a progress bar."""
-        self.saved_at = time.monotonic()
         self.bar = tqdm(
             range(self.iteration + 1, self.args.num_iterations + 1),
             desc=f"seed {self.flags['seed']}",
@@ -1135,10 +1160,9 @@ class Run:
         """Record an iteration. A loss that is not finite ends the run, and other such values are left out."""
         self.iteration = iteration
         steps = iteration * self.args.batch_size
-        if not all(math.isfinite(value) for name, value in metrics.items() if name.endswith(("_loss", "grad_norm"))):
+        self.last_row = {"global_step": steps, "charts/SPS": steps / self.seconds["train_seconds"], **finite(metrics)}
+        if any(name in metrics and name not in self.last_row for name in MUST_BE_FINITE):
             self.diverge()
-        self.last_row = {"global_step": steps, "charts/SPS": steps / self.seconds["train_seconds"]}
-        self.last_row |= {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
         if self.bar is not None and "charts/episodic_return" in self.last_row:
             self.bar.set_postfix_str(f"return {self.last_row['charts/episodic_return']:.4g}", refresh=False)
         if iteration < self.args.num_iterations:  # the last row waits for the final evaluation
@@ -1184,8 +1208,7 @@ class Run:
         returns = [float(score) for score in evaluation.returns]
         if not np.isfinite(returns).all():
             self.diverge()
-        metrics = {name: float(value) for name, value in evaluation.metrics.items() if math.isfinite(value)}
-        self.append_row(self.last_row | metrics)
+        self.append_row(self.last_row | finite(evaluation.metrics))
         result = {
             "algo": self.args.algo,
             "env_id": self.args.env_id,
@@ -1262,7 +1285,7 @@ def evaluation_due(iteration: int, args: Args) -> bool:
 
 
 def check_command(runs: list[Run], args: Args) -> None:
-    if args.same_code_as and not re.fullmatch(r"(released|[0-9a-f]{8})(\+[0-9a-f]{8})?", args.same_code_as):
+    if args.same_code_as and not re.fullmatch(CODE_PATTERN, args.same_code_as):
         sys.exit(f"--same-code-as needs the code that a run's config.json names, and not {args.same_code_as!r}")
     if args.track and find_spec("wandb") is None:
         sys.exit("--track needs wandb: pip install wandb")

@@ -1,12 +1,13 @@
 """RePPO on MinAtar: PPO whose policy maximises the best of m retries, and so explores with no bonus.
 
 Algorithm 1 of Nishimori et al., "Emergence of Exploration in Policy Gradient Reinforcement Learning via Retrying"
-(arXiv 2606.00151), with Table 2 as the defaults. Equation numbers are the paper's.
+(arXiv 2606.00151), with Table 2 as the defaults. Equation numbers are the paper's. ReMax is the objective, the
+expected best of m draws from the policy, and RePPO is PPO with ReMax's advantage.
 
     python reppo_minatar_jax.py --env-id minatar-breakout --m 1.2 1.4 --num-seeds 10
     python reppo_minatar_jax.py --env-id minatar-asterix --algo ppo_v --gae-lambda 0.95 --ent-coef 0.01
 
-Shapes: T steps of a rollout, E environments, B samples, K actions, N reference returns, C channels.
+Shapes: T steps of a rollout, E environments, B samples, K actions, N returns to compare, C channels.
 """
 
 # /// script
@@ -51,6 +52,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, SupportsFloat, TypeVar, get_args, get_origin
 
+SOURCE = Path(__file__).read_bytes()  # before the slow imports, as you may edit this file as soon as it has started
+
 import filelock
 import flax.linen as nn
 import jax
@@ -89,6 +92,7 @@ def number(kind: type, low: float, high: float) -> tyro.constructors.PrimitiveCo
     )
 
 
+# The types of the flags, each with its range.
 Count = Annotated[int, number(int, 1, 1_000_000)]
 SmallCount = Annotated[int, number(int, 1, 1000)]
 LargeCount = Annotated[int, number(int, 1, 1e12)]
@@ -110,7 +114,7 @@ class Args:
     algo: Literal["reppo", "ppo_q", "ppo_v"] = "reppo"  # RePPO, or PPO with a Q or a V critic
     m: tuple[Positive, ...] = (1.2,)  # RePPO's retries, one run for each value: the larger, the longer it explores
     use_baseline: bool = True  # subtract RePPO's baseline; Figure 7 turns it off
-    replace_q: bool = True  # use RePPO's Q-replacement; Figure 7 turns it off
+    replace_q: bool = True  # put the return in place of the taken action's Q among its rivals; Figure 7 turns it off
     seed: Whole = 1  # the first seed
     num_seeds: SmallCount = 1  # consecutive seeds to train
     total_timesteps: Steps = 10_000_000  # steps of each run, rounded down to whole rollouts; 0 with --load evaluates
@@ -151,7 +155,8 @@ class Args:
             sys.exit(f"The limit is {MAX_BATCH_SIZE} steps in {one_rollout}")
         if self.batch_size % self.minibatch_size:
             sys.exit(f"--minibatch-size {self.minibatch_size} does not divide {one_rollout}")
-        if self.num_iterations == 0 and (self.total_timesteps or not self.load):
+        only_evaluates = self.load and self.total_timesteps == 0
+        if self.num_iterations == 0 and not only_evaluates:
             sys.exit(f"--total-timesteps {self.total_timesteps} is less than {one_rollout}")
         if self.minibatch_size == 1 and self.norm_adv:
             sys.exit("--minibatch-size 1 learns nothing, because one advantage normalises to 0")
@@ -168,6 +173,11 @@ class Args:
     def num_iterations(self) -> int:
         return self.total_timesteps // self.batch_size
 
+    @property
+    def gradient_steps(self) -> int:
+        """In one iteration."""
+        return self.update_epochs * self.batch_size // self.minibatch_size
+
 
 # ---- The method ----
 
@@ -177,9 +187,12 @@ Minibatch = TypeVar("Minibatch")
 
 
 def expected_improvement(returns: Array, q: Array, probs: Array, m: Array | float) -> Array:
-    """EI_m(R) = E[(R − best q of m − 1 draws from π)₊], Eq. 10. (B, N), (B, K), (B, K) -> (B, N)"""
+    """EI_m(R) = E[(R − best q of m − 1 draws from π)₊], Eq. 10. (B, N), (B, K), (B, K) -> (B, N)
+
+    The formula extends from whole numbers to any m > 0. Below 1 its "probabilities" are no longer between 0 and 1.
+    """
     q, probs = jax.lax.sort_key_val(q, probs)  # (B, K), worst action first
-    mass = probs.cumsum(-1)  # P(one draw ≤ q_i). Summed from the worst, so it cannot cancel
+    mass = probs.cumsum(-1)  # P(one draw ≤ q_i). As 1 − a sum from the best, it would be lost to rounding
     best_below = mass[:, :-1].clip(1e-8, 1) ** (m - 1)  # P(best of m − 1 draws ≤ q_i). The floor is for m < 1
     weight = jnp.diff(best_below, prepend=0, append=1)  # P(best of m − 1 draws = q_i)
     gain = jnp.maximum(returns[:, :, None] - q[:, None, :], 0)  # (B, N, K)
@@ -279,7 +292,7 @@ def ppo_loss(logits: Array, value: Array, samples: Samples, args: Args) -> tuple
     if args.clip_vloss:
         clipped_value = samples.value + (value - samples.value).clip(-args.clip_coef, args.clip_coef)
         error = jnp.maximum(error, (clipped_value - samples.returns) ** 2)
-    value_loss = error.mean(0).sum() / 2  # the sum is over the critics, if there are several
+    value_loss = error.mean(0).sum() / 2  # the sum is for a `value` with a column for each of several critics
 
     entropy = -(jnp.exp(log_probs) * log_probs).sum(-1).mean()
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
@@ -336,12 +349,14 @@ def forward(params: Params, obs: Obs, args: Args) -> tuple[Array, Array]:
 def conv_relu_pool(dense: Callable[[Array], Array], obs: Array) -> Array:
     """2×2 SAME convolution, ReLU and 2×2 average pool. (B, 10, 10, C) -> (B, 5 × 5 × features)
 
+    It equals `nn.avg_pool(nn.relu(nn.Conv(features, (2, 2))(obs)), (2, 2), (2, 2))`, and is several times faster.
     Each corner of the pool gets a product of its own, so that XLA fuses the ReLUs and their mean into one pass.
     """
     padded = jnp.pad(obs, ((0, 0), (0, 1), (0, 1), (0, 0)))
     x = windows(padded, 2)  # (B, 10, 10, 4C)
     blocks = x.reshape(-1, 5, 2, 5, 2, x.shape[-1])  # each side is 5 blocks of 2
-    corners = blocks.transpose(2, 4, 0, 1, 3, 5).reshape(4, -1, x.shape[-1])  # (4, B × 5 × 5, 4C)
+    corners = blocks.transpose(2, 4, 0, 1, 3, 5)  # (2, 2, B, 5, 5, 4C): the place in a block comes first
+    corners = corners.reshape(4, -1, x.shape[-1])
     pooled = sum(nn.relu(dense(corner)) for corner in corners) / 4
     return jnp.reshape(pooled, (len(obs), -1))
 
@@ -401,6 +416,10 @@ def new_games(key: Array, count: int, args: Args) -> Games:
     return Games(env=env, score=jnp.zeros(count), length=jnp.zeros(count))
 
 
+def reward_of(env: "pgx.State") -> Array:
+    return env.rewards[:, 0]  # pgx has a reward for each player, and MinAtar has one player
+
+
 def step_games(games: Games, action: Array, key: Array, args: Args) -> Games:
     """One step. A game that ends restarts at once, but shows its last reward, score and length until the next step."""
     game = make_env(args.env_id)
@@ -408,7 +427,7 @@ def step_games(games: Games, action: Array, key: Array, args: Args) -> Games:
 
     env = jax.vmap(auto_reset(game.step, game.init))(games.env, action, jax.random.split(key, len(action)))
     same_episode = ~games.env.terminated
-    return Games(env=env, score=same_episode * games.score + env.rewards[:, 0], length=same_episode * games.length + 1)
+    return Games(env=env, score=same_episode * games.score + reward_of(env), length=same_episode * games.length + 1)
 
 
 def observe(games: Games, args: Args) -> Obs:
@@ -441,23 +460,25 @@ def init(seed: Array, m: Array | None, loaded: Params | None, args: Args) -> Sta
     key, games_key, network_key = jax.random.split(jax.random.PRNGKey(seed), 3)
     games = new_games(games_key, args.num_envs, args)
     params = loaded or make_network(args).init(network_key, observe(games, args))
-    optimizer = make_optimizer(partial(learning_rate, args=args), args)
+    optimizer = make_optimizer(args)
     return State(params=params, opt_state=optimizer.init(params), games=games, key=key, m=m)
 
 
-def learning_rate(gradient_steps: Array | int, args: Args) -> Array | float:
-    """The rate after so many gradient steps. With --anneal-lr it falls between rollouts."""
-    if not args.anneal_lr:
-        return args.learning_rate
-    rollouts = gradient_steps // (args.update_epochs * args.batch_size // args.minibatch_size)
-    return args.learning_rate * (1 - rollouts / float(args.num_iterations))
+def learning_rate(iteration: Array | int, args: Args) -> Array:
+    """The rate in an iteration, counted from 0."""
+    remaining = 1 - iteration / float(args.num_iterations) if args.anneal_lr else 1.0
+    return jnp.asarray(args.learning_rate * remaining)
 
 
-def current_learning_rate(opt_state: OptState, args: Args) -> Array:
-    return jnp.asarray(learning_rate(optax.tree.get(opt_state, "ScaleByScheduleState").count, args))
+def iteration_of(opt_state: OptState, args: Args) -> Array:
+    """How many iterations are done, by the optimiser's count of its steps. Use it for schedules of your own."""
+    return optax.tree.get(opt_state, "ScaleByScheduleState").count // args.gradient_steps
 
 
-def make_optimizer(rate: optax.ScalarOrSchedule, args: Args) -> optax.GradientTransformation:
+def make_optimizer(args: Args) -> optax.GradientTransformation:
+    def rate(gradient_steps: Array) -> Array:
+        return learning_rate(gradient_steps // args.gradient_steps, args)
+
     clipped_adam = optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.adam(rate, eps=1e-5))
     return optax.flatten(clipped_adam)  # one vector of parameters updates faster than many arrays
 
@@ -476,7 +497,7 @@ def rollout(params: Params, games: Games, key: Array, args: Args) -> tuple[Games
             action=action,
             log_probs=nn.log_softmax(logits),
             q=q,
-            reward=games.env.rewards[:, 0],
+            reward=reward_of(games.env),
             done=games.env.terminated,
             score=games.score,
             length=games.length,
@@ -517,7 +538,7 @@ def update(state: State, args: Args) -> tuple[State, Metrics]:
     last_logits, last_q = forward(state.params, observe(games, args), args)
     samples = make_samples(steps, last_logits, last_q, state.m, args)
 
-    optimizer = make_optimizer(partial(learning_rate, args=args), args)
+    optimizer = make_optimizer(args)
     params, opt_state, losses = train_epochs(
         loss_fn, optimizer, state.params, state.opt_state, samples, epoch_keys, args
     )
@@ -526,7 +547,7 @@ def update(state: State, args: Args) -> tuple[State, Metrics]:
         **losses,
         "losses/explained_variance": explained_variance(samples.value, samples.returns),
         "charts/advantage_std": samples.advantage.std(),
-        "charts/learning_rate": current_learning_rate(state.opt_state, args),
+        "charts/learning_rate": learning_rate(iteration_of(state.opt_state, args), args),
     }
     return state._replace(params=params, opt_state=opt_state, games=games, key=key), metrics
 
@@ -552,14 +573,15 @@ def eval_step(params: Params, games: Games, key: Array, args: Args) -> Games:
     keys = jax.random.split(key, len(games.score) + 1)  # one for each game, and the last for the actions
     action = eval_action(params, observe(games, args), keys[-1], args)
     env = jax.vmap(make_env(args.env_id).step)(games.env, action, keys[:-1])
-    return Games(env=env, score=games.score + env.rewards[:, 0], length=games.length + 1)
+    return Games(env=env, score=games.score + reward_of(env), length=games.length + 1)
 
 
 def evaluate(state: State, args: Args) -> Evaluation:
     start_key, play_key = jax.random.split(evaluation_key(state))
 
     def is_playing(games: Games) -> Array:
-        return ~games.env.terminated.all() & (games.length[0] < float(args.eval_max_steps))
+        steps = games.length[0]  # here every game's length counts on, ended or not
+        return ~games.env.terminated.all() & (steps < float(args.eval_max_steps))  # the limit may not fit an int32
 
     def step(games: Games) -> Games:
         step_key = jax.random.fold_in(play_key, games.length[0].astype(int))
@@ -601,32 +623,33 @@ def train(batch: "Batch", args: Args) -> None:
     """
     state = batch.init()
     for iteration in batch.iterations():
-        state = batch.resume_if_saved(state, iteration)
+        state = batch.resume_if_saved(state, iteration)  # after a kill, a run takes up its checkpoint here
         state, metrics = batch.update(state)
-        if evaluation_due(iteration, args):
+        if evaluation_due(iteration, args):  # by --eval-every
             metrics |= batch.evaluate(state).metrics
         batch.log(iteration, metrics)
         batch.save_checkpoint_if_due(state)
     batch.save_weights(state.params)
-    batch.finish(batch.evaluate(state), state.key)
+    batch.finish(batch.evaluate(state), state.key)  # with the key, --load can play the same episodes again
 
 
 def main(args: Args) -> None:
     seeds = range(args.seed, args.seed + args.num_seeds)
     values_of_m = sorted(set(args.m)) if args.algo == "reppo" else [None]
-    runs = [Run(args, seed=seed, m=m) for m in values_of_m for seed in seeds]
+    runs = [Run(args, seed=seed, m=m) for m in values_of_m for seed in seeds]  # `init` gets these keywords
     train_runs(runs, args)
-    conclude(runs, args)
+    conclude(runs, args)  # videos, and the exit code
 
 
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "reppo_minatar_jax"
-RELEASED_CODE = "6402fb81"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "eb6f63dd"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("jax", "flax", "optax", "pgx")
 ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "greedy"}  # as stored runs that lack them behaved
 VIDEO_FPS = 15
 SCRIPT = Path(__file__)
+CODE_PATTERN = r"(released|[0-9a-f]{8})(\+[0-9a-f]{8})?"  # the script's code, then that of the user's environment
 # These flags say where and how a run is carried out. All others are its settings, and decide which run it is.
 INCIDENTAL_FLAGS = (
     "num_seeds",
@@ -708,7 +731,8 @@ def fingerprint(*files: Path) -> str:
     sources = list(files)
     outlines = []
     for source in sources:  # the list grows as imports are found
-        tree = ast.parse(re.sub(rb"(?m)^RELEASED_CODE = .*", b"", source.read_bytes()), source)
+        text = SOURCE if source == SCRIPT else source.read_bytes()
+        tree = ast.parse(re.sub(rb"(?m)^RELEASED_CODE = .*", b"", text), source)
         outlines.append(outline(tree))
         modules = []
         for node in ast.walk(tree):
@@ -812,6 +836,13 @@ def method_name(flags: dict) -> str:
     return "__".join(words)
 
 
+MUST_BE_FINITE = ("losses/policy_loss", "losses/value_loss", "losses/grad_norm")
+
+
+def finite(metrics: Mapping[str, SupportsFloat | None]) -> dict[str, float]:
+    return {name: float(value) for name, value in metrics.items() if value is not None and math.isfinite(value)}
+
+
 class Mirror:
     """A run's copy on wandb. It gets all rows whenever the run starts, and keeps those that it lacks."""
 
@@ -867,7 +898,6 @@ class Run:
         self.args = args
         self.own_flags: dict = own_flags
         self.flags = {"script": SCRIPT.stem, "algo": args.algo, **asdict(args), **own_flags}
-        self.source = SCRIPT.read_bytes()
         self.code = args.same_code_as or f"{script_code()}+{env_code}".rstrip("+")
         self.parent = read_parent(args.load) if args.load else None
 
@@ -876,10 +906,10 @@ class Run:
         loaded = {"load": hashlib.sha256(self.parent.weights).hexdigest()} if self.parent else {}
         ending = f"__seed{self.flags['seed']}__{short_hash(settings_of(self.flags) | loaded)}"
         output_dir = Path(args.output_dir).expanduser()
-        self.folders_by_code = {
-            folder.name.rpartition(ending)[2].removeprefix("__code-") or "released": folder
-            for folder in sorted(output_dir.glob(f"*{ending}*/"), key=os.path.getmtime)
-        }
+        self.folders_by_code = {}
+        for folder in sorted(output_dir.glob(f"*{ending}*/"), key=os.path.getmtime):
+            if match := re.search(f"{ending}(?:__code-({CODE_PATTERN}))?$", folder.name):
+                self.folders_by_code[match[1] or "released"] = folder
         self.folder = self.folders_by_code.get(self.code, output_dir / f"{label}{ending}{code_suffix(self.code)}")
 
         self.is_training = False
@@ -888,6 +918,7 @@ class Run:
         self.iteration = 0
         self.runs_together = 1  # how many of the command's runs share the device
         self.seconds = {"train_seconds": 0.0, "compile_seconds": 0.0}
+        self.saved_at = 0.0
         self.last_row: dict[str, float] = {"global_step": 0}
         self.lock: filelock.BaseFileLock | None = None
         self.mirror: Mirror | None = None
@@ -916,6 +947,7 @@ class Run:
                 self.mirror = Mirror(self)
                 for row in rows:
                     self.mirror.log(row)
+            self.saved_at = time.monotonic()
             self.is_training = not self.has_ended()
         return self.is_training
 
@@ -956,15 +988,19 @@ class Run:
 
     def record_script(self) -> None:
         copy = self.folder / SCRIPT.name
-        if copy.exists() and copy.read_bytes() != self.source:  # the run goes on under another text, so keep both
+        if copy.exists() and copy.read_bytes() != SOURCE:  # the run goes on under another text, so keep both
             copy = copy.with_suffix(f".{fingerprint(SCRIPT)}.py")
-        self.save(copy.name, self.source)
+        self.save(copy.name, SOURCE)
 
     def read_rows(self, last_step: int) -> list[dict[str, float]]:
         """The whole rows of metrics up to `last_step`."""
         path = self.folder / "metrics.jsonl"
+        lines = []
+        if path.exists():
+            with reading(path, "Delete it, and the run goes on without its curves.") as content:
+                lines = content.splitlines()
         rows = []
-        for line in path.read_bytes().splitlines() if path.exists() else []:
+        for line in lines:
             with suppress(ValueError, KeyError, TypeError):
                 row = json.loads(line)
                 if row["global_step"] <= last_step:
@@ -988,7 +1024,6 @@ class Run:
 
     def iterations(self) -> tqdm:
         """The numbers of the iterations that are left, counted from 1, with a progress bar."""
-        self.saved_at = time.monotonic()
         self.bar = tqdm(
             range(self.iteration + 1, self.args.num_iterations + 1),
             desc=f"seed {self.flags['seed']}",
@@ -1005,10 +1040,9 @@ class Run:
         """Record an iteration. A loss that is not finite ends the run, and other such values are left out."""
         self.iteration = iteration
         steps = iteration * self.args.batch_size
-        if not all(math.isfinite(value) for name, value in metrics.items() if name.endswith(("_loss", "grad_norm"))):
+        self.last_row = {"global_step": steps, "charts/SPS": steps / self.seconds["train_seconds"], **finite(metrics)}
+        if any(name in metrics and name not in self.last_row for name in MUST_BE_FINITE):
             self.diverge()
-        self.last_row = {"global_step": steps, "charts/SPS": steps / self.seconds["train_seconds"]}
-        self.last_row |= {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
         if self.bar is not None and "charts/episodic_return" in self.last_row:
             self.bar.set_postfix_str(f"return {self.last_row['charts/episodic_return']:.4g}", refresh=False)
         if iteration < self.args.num_iterations:  # the last row waits for the final evaluation
@@ -1054,8 +1088,7 @@ class Run:
         returns = [float(score) for score in evaluation.returns]
         if not np.isfinite(returns).all():
             self.diverge()
-        metrics = {name: float(value) for name, value in evaluation.metrics.items() if math.isfinite(value)}
-        self.append_row(self.last_row | metrics)
+        self.append_row(self.last_row | finite(evaluation.metrics))
         result = {
             "algo": self.args.algo,
             "env_id": self.args.env_id,
@@ -1132,7 +1165,7 @@ def evaluation_due(iteration: int, args: Args) -> bool:
 
 
 def check_command(runs: list[Run], args: Args) -> None:
-    if args.same_code_as and not re.fullmatch(r"(released|[0-9a-f]{8})(\+[0-9a-f]{8})?", args.same_code_as):
+    if args.same_code_as and not re.fullmatch(CODE_PATTERN, args.same_code_as):
         sys.exit(f"--same-code-as needs the code that a run's config.json names, and not {args.same_code_as!r}")
     if args.track and find_spec("wandb") is None:
         sys.exit("--track needs wandb: pip install wandb")
@@ -1251,6 +1284,7 @@ class Programs:
         return max(
             use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
             for use in uses
+            if use
         )
 
 
@@ -1260,7 +1294,6 @@ class Batch:
     def __init__(self, runs: list[Run], programs: Programs) -> None:
         self.runs = runs
         self.programs = programs
-        self.last_run = min(runs, key=lambda run: run.iteration)  # the one furthest behind keeps the batch's time
         for run in runs:
             run.seconds["compile_seconds"] += programs.seconds
 
@@ -1284,7 +1317,7 @@ class Batch:
         return state
 
     def iterations(self) -> tqdm:
-        return self.last_run.iterations()
+        return min(self.runs, key=lambda run: run.iteration).iterations()
 
     def resume_if_saved(self, state: State, iteration: int) -> State:
         """Put in each checkpoint that precedes this iteration. Runs that are further on wait until theirs does."""
@@ -1310,9 +1343,8 @@ class Batch:
         self.for_each(lambda run, own: run.log(iteration, own), jax.device_get(metrics))
 
     def save_checkpoint_if_due(self, state: State) -> None:
-        if self.last_run.checkpoint_due():
+        if any(run.checkpoint_due() for run in self.joined().values()):
             self.for_each(lambda run, own: run.save_checkpoint(named_arrays(own)), state)
-            self.last_run.saved_at = time.monotonic()
 
     def save_weights(self, params: Params) -> None:
         self.for_each(Run.save_weights, params)

@@ -52,6 +52,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, SupportsFloat, TypeVar, get_args, get_origin
 from unittest import mock
 
+SOURCE = Path(__file__).read_bytes()  # before the slow imports, as you may edit this file as soon as it has started
+
 import filelock
 import flax.linen as nn
 import jax
@@ -92,6 +94,7 @@ def number(kind: type, low: float, high: float) -> tyro.constructors.PrimitiveCo
     )
 
 
+# The types of the flags, each with its range.
 Count = Annotated[int, number(int, 1, 1_000_000)]
 SmallCount = Annotated[int, number(int, 1, 1000)]
 LargeCount = Annotated[int, number(int, 1, 1e12)]
@@ -155,7 +158,8 @@ class Args:
             sys.exit(f"The limit is {MAX_BATCH_SIZE} steps in {one_rollout}")
         if self.batch_size % self.minibatch_size:
             sys.exit(f"--minibatch-size {self.minibatch_size} does not divide {one_rollout}")
-        if self.num_iterations == 0 and (self.total_timesteps or not self.load):
+        only_evaluates = self.load and self.total_timesteps == 0
+        if self.num_iterations == 0 and not only_evaluates:
             sys.exit(f"--total-timesteps {self.total_timesteps} is less than {one_rollout}")
         if self.minibatch_size == 1 and self.norm_adv:
             sys.exit("--minibatch-size 1 learns nothing, because one advantage normalises to 0")
@@ -167,6 +171,11 @@ class Args:
     @property
     def num_iterations(self) -> int:
         return self.total_timesteps // self.batch_size
+
+    @property
+    def gradient_steps(self) -> int:
+        """In one iteration."""
+        return self.update_epochs * self.batch_size // self.minibatch_size
 
 
 # ---- The method ----
@@ -266,7 +275,7 @@ def ppo_loss(logits: Array, value: Array, samples: Samples, args: Args) -> tuple
     if args.clip_vloss:
         clipped_value = samples.value + (value - samples.value).clip(-args.clip_coef, args.clip_coef)
         error = jnp.maximum(error, (clipped_value - samples.returns) ** 2)
-    value_loss = error.mean(0).sum() / 2  # the sum is over the critics, if there are several
+    value_loss = error.mean(0).sum() / 2  # the sum is for a `value` with a column for each of several critics
 
     entropy = -(jnp.exp(log_probs) * log_probs).sum(-1).mean()
     loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
@@ -488,28 +497,28 @@ def init(seed: Array, loaded: Params | None, args: Args) -> State:
     predictor = Embedding().init(predictor_key, obs)
     return State(
         params=params,
-        opt_state=make_optimizer(partial(learning_rate, args=args), args).init(params),
+        opt_state=make_optimizer(args).init(params),
         games=games,
         key=key,
         target=Embedding().init(target_key, obs),
         predictor=predictor,
-        predictor_opt_state=make_optimizer(args.rnd_learning_rate, args).init(predictor),
+        predictor_opt_state=make_optimizer(args, args.rnd_learning_rate).init(predictor),
     )
 
 
-def learning_rate(gradient_steps: Array | int, args: Args) -> Array | float:
-    """The rate after so many gradient steps. With --anneal-lr it falls between rollouts."""
-    if not args.anneal_lr:
-        return args.learning_rate
-    rollouts = gradient_steps // (args.update_epochs * args.batch_size // args.minibatch_size)
-    return args.learning_rate * (1 - rollouts / float(args.num_iterations))
+def learning_rate(iteration: Array | int, args: Args) -> Array:
+    """The rate in an iteration, counted from 0."""
+    remaining = 1 - iteration / float(args.num_iterations) if args.anneal_lr else 1.0
+    return jnp.asarray(args.learning_rate * remaining)
 
 
-def current_learning_rate(opt_state: OptState, args: Args) -> Array:
-    return jnp.asarray(learning_rate(optax.tree.get(opt_state, "ScaleByScheduleState").count, args))
+def iteration_of(opt_state: OptState, args: Args) -> Array:
+    """How many iterations are done, by the optimiser's count of its steps. Use it for schedules of your own."""
+    return optax.tree.get(opt_state, "ScaleByScheduleState").count // args.gradient_steps
 
 
-def make_optimizer(rate: optax.ScalarOrSchedule, args: Args) -> optax.GradientTransformation:
+def make_optimizer(args: Args, constant_rate: float | None = None) -> optax.GradientTransformation:
+    rate = constant_rate or (lambda count: learning_rate(count // args.gradient_steps, args))
     clipped_adam = optax.chain(optax.clip_by_global_norm(args.max_grad_norm), optax.adam(rate, eps=1e-5))
     return optax.flatten(clipped_adam)  # one vector of parameters updates faster than many arrays
 
@@ -570,7 +579,7 @@ def train_epochs(
 def train_predictor(state: State, next_obs: Obs, done: Array, key: Array, args: Args) -> tuple[State, Metrics]:
     """One epoch of imitating the target."""
     loss = partial(predictor_loss, target=state.target)
-    optimizer = make_optimizer(args.rnd_learning_rate, args)
+    optimizer = make_optimizer(args, args.rnd_learning_rate)
     predictor, opt_state, losses = train_epochs(
         loss, optimizer, state.predictor, state.predictor_opt_state, (next_obs, done), [key], args
     )
@@ -588,7 +597,7 @@ def update(state: State, args: Args) -> tuple[State, Metrics]:
     _, last_value = forward(state.params, last_obs, args)
     samples = make_samples(steps, bonus, last_value, args)
 
-    optimizer = make_optimizer(partial(learning_rate, args=args), args)
+    optimizer = make_optimizer(args)
     params, opt_state, losses = train_epochs(
         loss_fn, optimizer, state.params, state.opt_state, samples, epoch_keys, args
     )
@@ -600,7 +609,7 @@ def update(state: State, args: Args) -> tuple[State, Metrics]:
         "losses/explained_variance": explained_variance(samples.value[..., 0], samples.returns[..., 0]),  # the reward's
         "charts/advantage_std": samples.advantage.std(),
         "charts/bonus": bonus.mean(),
-        "charts/learning_rate": current_learning_rate(state.opt_state, args),
+        "charts/learning_rate": learning_rate(iteration_of(state.opt_state, args), args),
     }
     return state._replace(params=params, opt_state=opt_state, games=games, key=key), metrics
 
@@ -689,31 +698,32 @@ def train(batch: "Batch", args: Args) -> None:
     """
     state = batch.init()
     for iteration in batch.iterations():
-        state = batch.resume_if_saved(state, iteration)
+        state = batch.resume_if_saved(state, iteration)  # after a kill, a run takes up its checkpoint here
         state, metrics = batch.update(state)
-        if evaluation_due(iteration, args):
+        if evaluation_due(iteration, args):  # by --eval-every
             metrics |= batch.evaluate(state).metrics
         batch.log(iteration, metrics)
         batch.save_checkpoint_if_due(state)
     batch.save_weights(state.params)
-    batch.finish(batch.evaluate(state), state.key)
+    batch.finish(batch.evaluate(state), state.key)  # with the key, --load can play the same episodes again
 
 
 def main(args: Args) -> None:
     seeds = range(args.seed, args.seed + args.num_seeds)
     runs = [Run(args, seed=seed) for seed in seeds]
     train_runs(runs, args)
-    conclude(runs, args)
+    conclude(runs, args)  # videos, and the exit code
 
 
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "rnd_craftax_jax"
-RELEASED_CODE = "91a7392d"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "ed7a0a66"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("jax", "flax", "optax", "craftax")
 ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "sampled"}  # as stored runs that lack them behaved
 VIDEO_FPS = 15
 SCRIPT = Path(__file__)
+CODE_PATTERN = r"(released|[0-9a-f]{8})(\+[0-9a-f]{8})?"  # the script's code, then that of the user's environment
 # These flags say where and how a run is carried out. All others are its settings, and decide which run it is.
 INCIDENTAL_FLAGS = (
     "num_seeds",
@@ -795,7 +805,8 @@ def fingerprint(*files: Path) -> str:
     sources = list(files)
     outlines = []
     for source in sources:  # the list grows as imports are found
-        tree = ast.parse(re.sub(rb"(?m)^RELEASED_CODE = .*", b"", source.read_bytes()), source)
+        text = SOURCE if source == SCRIPT else source.read_bytes()
+        tree = ast.parse(re.sub(rb"(?m)^RELEASED_CODE = .*", b"", text), source)
         outlines.append(outline(tree))
         modules = []
         for node in ast.walk(tree):
@@ -899,6 +910,13 @@ def method_name(flags: dict) -> str:
     return "__".join(words)
 
 
+MUST_BE_FINITE = ("losses/policy_loss", "losses/value_loss", "losses/grad_norm")
+
+
+def finite(metrics: Mapping[str, SupportsFloat | None]) -> dict[str, float]:
+    return {name: float(value) for name, value in metrics.items() if value is not None and math.isfinite(value)}
+
+
 class Mirror:
     """A run's copy on wandb. It gets all rows whenever the run starts, and keeps those that it lacks."""
 
@@ -954,7 +972,6 @@ class Run:
         self.args = args
         self.own_flags: dict = own_flags
         self.flags = {"script": SCRIPT.stem, "algo": args.algo, **asdict(args), **own_flags}
-        self.source = SCRIPT.read_bytes()
         self.code = args.same_code_as or f"{script_code()}+{env_code}".rstrip("+")
         self.parent = read_parent(args.load) if args.load else None
 
@@ -963,10 +980,10 @@ class Run:
         loaded = {"load": hashlib.sha256(self.parent.weights).hexdigest()} if self.parent else {}
         ending = f"__seed{self.flags['seed']}__{short_hash(settings_of(self.flags) | loaded)}"
         output_dir = Path(args.output_dir).expanduser()
-        self.folders_by_code = {
-            folder.name.rpartition(ending)[2].removeprefix("__code-") or "released": folder
-            for folder in sorted(output_dir.glob(f"*{ending}*/"), key=os.path.getmtime)
-        }
+        self.folders_by_code = {}
+        for folder in sorted(output_dir.glob(f"*{ending}*/"), key=os.path.getmtime):
+            if match := re.search(f"{ending}(?:__code-({CODE_PATTERN}))?$", folder.name):
+                self.folders_by_code[match[1] or "released"] = folder
         self.folder = self.folders_by_code.get(self.code, output_dir / f"{label}{ending}{code_suffix(self.code)}")
 
         self.is_training = False
@@ -975,6 +992,7 @@ class Run:
         self.iteration = 0
         self.runs_together = 1  # how many of the command's runs share the device
         self.seconds = {"train_seconds": 0.0, "compile_seconds": 0.0}
+        self.saved_at = 0.0
         self.last_row: dict[str, float] = {"global_step": 0}
         self.lock: filelock.BaseFileLock | None = None
         self.mirror: Mirror | None = None
@@ -1003,6 +1021,7 @@ class Run:
                 self.mirror = Mirror(self)
                 for row in rows:
                     self.mirror.log(row)
+            self.saved_at = time.monotonic()
             self.is_training = not self.has_ended()
         return self.is_training
 
@@ -1043,15 +1062,19 @@ class Run:
 
     def record_script(self) -> None:
         copy = self.folder / SCRIPT.name
-        if copy.exists() and copy.read_bytes() != self.source:  # the run goes on under another text, so keep both
+        if copy.exists() and copy.read_bytes() != SOURCE:  # the run goes on under another text, so keep both
             copy = copy.with_suffix(f".{fingerprint(SCRIPT)}.py")
-        self.save(copy.name, self.source)
+        self.save(copy.name, SOURCE)
 
     def read_rows(self, last_step: int) -> list[dict[str, float]]:
         """The whole rows of metrics up to `last_step`."""
         path = self.folder / "metrics.jsonl"
+        lines = []
+        if path.exists():
+            with reading(path, "Delete it, and the run goes on without its curves.") as content:
+                lines = content.splitlines()
         rows = []
-        for line in path.read_bytes().splitlines() if path.exists() else []:
+        for line in lines:
             with suppress(ValueError, KeyError, TypeError):
                 row = json.loads(line)
                 if row["global_step"] <= last_step:
@@ -1075,7 +1098,6 @@ class Run:
 
     def iterations(self) -> tqdm:
         """The numbers of the iterations that are left, counted from 1, with a progress bar."""
-        self.saved_at = time.monotonic()
         self.bar = tqdm(
             range(self.iteration + 1, self.args.num_iterations + 1),
             desc=f"seed {self.flags['seed']}",
@@ -1092,10 +1114,9 @@ class Run:
         """Record an iteration. A loss that is not finite ends the run, and other such values are left out."""
         self.iteration = iteration
         steps = iteration * self.args.batch_size
-        if not all(math.isfinite(value) for name, value in metrics.items() if name.endswith(("_loss", "grad_norm"))):
+        self.last_row = {"global_step": steps, "charts/SPS": steps / self.seconds["train_seconds"], **finite(metrics)}
+        if any(name in metrics and name not in self.last_row for name in MUST_BE_FINITE):
             self.diverge()
-        self.last_row = {"global_step": steps, "charts/SPS": steps / self.seconds["train_seconds"]}
-        self.last_row |= {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
         if self.bar is not None and "charts/episodic_return" in self.last_row:
             self.bar.set_postfix_str(f"return {self.last_row['charts/episodic_return']:.4g}", refresh=False)
         if iteration < self.args.num_iterations:  # the last row waits for the final evaluation
@@ -1141,8 +1162,7 @@ class Run:
         returns = [float(score) for score in evaluation.returns]
         if not np.isfinite(returns).all():
             self.diverge()
-        metrics = {name: float(value) for name, value in evaluation.metrics.items() if math.isfinite(value)}
-        self.append_row(self.last_row | metrics)
+        self.append_row(self.last_row | finite(evaluation.metrics))
         result = {
             "algo": self.args.algo,
             "env_id": self.args.env_id,
@@ -1219,7 +1239,7 @@ def evaluation_due(iteration: int, args: Args) -> bool:
 
 
 def check_command(runs: list[Run], args: Args) -> None:
-    if args.same_code_as and not re.fullmatch(r"(released|[0-9a-f]{8})(\+[0-9a-f]{8})?", args.same_code_as):
+    if args.same_code_as and not re.fullmatch(CODE_PATTERN, args.same_code_as):
         sys.exit(f"--same-code-as needs the code that a run's config.json names, and not {args.same_code_as!r}")
     if args.track and find_spec("wandb") is None:
         sys.exit("--track needs wandb: pip install wandb")
@@ -1338,6 +1358,7 @@ class Programs:
         return max(
             use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
             for use in uses
+            if use
         )
 
 
@@ -1347,7 +1368,6 @@ class Batch:
     def __init__(self, runs: list[Run], programs: Programs) -> None:
         self.runs = runs
         self.programs = programs
-        self.last_run = min(runs, key=lambda run: run.iteration)  # the one furthest behind keeps the batch's time
         for run in runs:
             run.seconds["compile_seconds"] += programs.seconds
 
@@ -1371,7 +1391,7 @@ class Batch:
         return state
 
     def iterations(self) -> tqdm:
-        return self.last_run.iterations()
+        return min(self.runs, key=lambda run: run.iteration).iterations()
 
     def resume_if_saved(self, state: State, iteration: int) -> State:
         """Put in each checkpoint that precedes this iteration. Runs that are further on wait until theirs does."""
@@ -1397,9 +1417,8 @@ class Batch:
         self.for_each(lambda run, own: run.log(iteration, own), jax.device_get(metrics))
 
     def save_checkpoint_if_due(self, state: State) -> None:
-        if self.last_run.checkpoint_due():
+        if any(run.checkpoint_due() for run in self.joined().values()):
             self.for_each(lambda run, own: run.save_checkpoint(named_arrays(own)), state)
-            self.last_run.saved_at = time.monotonic()
 
     def save_weights(self, params: Params) -> None:
         self.for_each(Run.save_weights, params)

@@ -90,7 +90,7 @@ def test_evaluation_stops_counting_at_an_episodes_end(state):
 @pytest.mark.parametrize("script", [reppo, rnd])
 def test_step_counts_past_int32(script):
     args = script.Args(total_timesteps=10**10)
-    halfway = jax.numpy.int32(32 * (args.num_iterations // 2))  # the optimiser's count, as compiled code holds it
+    halfway = jax.numpy.int32(args.num_iterations // 2)  # as compiled code holds it
     assert jax.jit(partial(script.learning_rate, args=args))(halfway) == pytest.approx(1e-4, rel=1e-4)
     due = [i for i in range(1, 2**16 + 2) if script.evaluation_due(i, replace(args, eval_every=2**31))]
     assert due == [2**15, 2**16]

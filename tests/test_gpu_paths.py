@@ -35,7 +35,11 @@ def test_replaying_as_a_cuda_graph_does_equals_eager_training(script, has_bfloat
 FAULTS = {
     "a rebound learning rate": ("self.rate.fill_(rate)", 'self.optimizer.param_groups[0]["lr"] = torch.tensor(rate)'),
     "a rebound observation": ("self.obs.copy_(torch.where(", "self.obs = (torch.where("),
-    "a dropped clone": ("self.step().clone()", "self.step()"),
+    "a dropped clone": (
+        "torch.stack(list(metrics.values())))  # a copy, as the next step overwrites them\n"
+        "        return dict(zip(metrics, torch.stack(history)",
+        "list(metrics.values()))\n        return dict(zip(metrics, torch.stack([torch.stack(x) for x in history])",
+    ),
     "item": ("samples.valid.sum().clamp(min=1)", "max(1, samples.valid.sum().item())"),
 }
 
@@ -160,6 +164,17 @@ def test_a_batch_equals_lone_runs_and_outlives_a_bad_one(tmp_path, capsys, monke
     for single, batched in zip(alone, finished, strict=True):
         assert read(batched, "result")["runs_together"] == 4
         assert rows(batched) == [pytest.approx(row, abs=1e-3) for row in rows(single)]
+
+
+def test_no_checkpoint_follows_the_last_iteration_though_a_run_has_failed(as_on_a_gpu, tmp_path, monkeypatch):
+    log = minatar.Run.log
+    poison = {1: {"losses/value_loss": np.nan}, 2: {"charts/m": None}}
+    monkeypatch.setattr(minatar.Run, "log", lambda run, i, metrics: log(run, i, metrics | poison[run.flags["seed"]]))
+    monkeypatch.setattr(minatar.Batch, "evaluate", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train("reppo_minatar_jax", tmp_path, "--num-seeds 2 --checkpoint-every 0")
+    (checkpoint,) = tmp_path.glob("*/checkpoint")
+    assert minatar.decode_checkpoint(checkpoint.read_bytes()).iteration == 11
 
 
 def test_as_many_runs_as_fit_train_together_and_the_rest_follow(as_on_a_gpu, tmp_path, monkeypatch):

@@ -115,10 +115,16 @@ def test_logged_episodes_equal_a_count_by_hand():
 
 def test_learning_rate_falls_between_rollouts():
     rate = partial(reppo.learning_rate, args=reppo.Args(anneal_lr=True))
-    assert [rate(count) for count in (0, 383, 384, 76 * 384 - 1)] == pytest.approx(
-        [3e-4, 3e-4, 3e-4 * 75 / 76, 3e-4 / 76]
-    )
-    assert reppo.learning_rate(20_000, reppo.Args()) == 3e-4
+    assert [rate(iteration) for iteration in (0, 1, 75)] == pytest.approx([3e-4, 3e-4 * 75 / 76, 3e-4 / 76])
+    assert reppo.learning_rate(50, reppo.Args()) == pytest.approx(3e-4)
+
+    optimizer = reppo.make_optimizer(replace(ARGS, anneal_lr=True))  # 12 iterations of 4 steps
+    state, steps = optimizer.init(jnp.zeros(1)), []
+    for _ in range(9):  # on a constant gradient, Adam's step is its rate
+        step, state = optimizer.update(jnp.ones(1), state)
+        steps.append(-step.item())
+    assert steps == pytest.approx(np.repeat([12, 11, 10], 4)[:9] / 12 * 3e-4, rel=1e-3)
+    assert reppo.iteration_of(state, ARGS) == 2
 
 
 def test_each_epoch_visits_each_sample_once():
@@ -140,7 +146,10 @@ def test_it_learns_and_larger_m_keeps_more_entropy(tmp_path, optimised):
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
-        ("pqn_minatar_jax", "--num-steps 16 --minibatch-size 64 --total-timesteps 8e4 --update-epochs 1 --no-anneal-lr"),
+        (
+            "pqn_minatar_jax",
+            "--num-steps 16 --minibatch-size 64 --total-timesteps 8e4 --update-epochs 1 --no-anneal-lr",
+        ),
         ("rnd_minatar_jax", "--num-steps 16 --minibatch-size 256 --total-timesteps 5e4 --update-epochs 4"),
     ],
 )

@@ -67,6 +67,19 @@ def test_same_code_as_carries_on_with_an_interrupted_run(tmp_path):
     assert sorted("noises" in path.read_text() for path in folder.glob("*.py")) == [False, True]
 
 
+def test_an_edit_while_the_script_starts_is_not_taken_for_the_code_that_runs(tmp_path):
+    module = edited(GYM, tmp_path)
+    (tmp_path / f"{GYM}.py").write_text("print('edited')")
+    (folder,) = train(GYM, tmp_path / "runs", module=module)
+    assert read(folder, "config")["code"] == "released" and "nn.Tanh" in (folder / f"{GYM}.py").read_text()
+
+
+def test_a_folder_that_was_moved_aside_is_left_alone(tmp_path, capsys):
+    (folder,) = train(GYM, tmp_path)
+    backup = folder.rename(f"{folder}.bak")
+    assert train(GYM, tmp_path) == [folder, backup] and "code differs" not in capsys.readouterr().out
+
+
 def test_a_checkpoint_of_another_network_is_named(tmp_path, capsys):
     for script, layer in (GYM, (" 64", " 32")), (MINATAR, ("nn.Dense(64)", "nn.Dense(8)")):
         with interrupted_at(importlib.import_module(script), 320):
