@@ -1,6 +1,6 @@
 """Time scripts through the commands that users type.
 
-    python benchmark/speed.py                                              # every script, at sizes that suit the device
+    python benchmark/speed.py                                              # at sizes that suit the device
     python benchmark/speed.py reppo_atari_envpool.py --env-id Qbert-v5     # one script; flags pass on to it
 
 Prints a Markdown row for each command. JAX starts with an empty compilation cache, unless JAX_COMPILATION_CACHE_DIR
@@ -25,29 +25,28 @@ import joblib
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
-SMALL_CRAFTAX = "--num-envs 64 --minibatch-size 512 --total-timesteps 2e4 --eval-episodes 8"
+SMALL_CRAFTAX = "--num-envs 64 --minibatch-size 512 --total-timesteps 1e4 --eval-episodes 8"
 ON_A_CPU = [
-    "reppo_atari_envpool.py --total-timesteps 5e4",
-    "ppo_q_atari_envpool.py --total-timesteps 5e4",
-    "reppo_minatar_jax.py --total-timesteps 1e6",
-    "reppo_minatar_jax.py --total-timesteps 1e6 --num-seeds 4",
+    "reppo_atari_envpool.py --total-timesteps 4e4",
+    "ppo_q_atari_envpool.py --total-timesteps 6e3 --num-envs 8",
+    "reppo_minatar_jax.py --total-timesteps 6e5",
+    "reppo_minatar_jax.py --total-timesteps 6e5 --num-seeds 4",
     "pqn_minatar_jax.py --total-timesteps 4e5",
     "rnd_minatar_jax.py --total-timesteps 4e5",
     f"reppo_craftax_jax.py {SMALL_CRAFTAX}",
     f"rnd_craftax_jax.py {SMALL_CRAFTAX}",
-    "reppo_gymnasium.py --total-timesteps 3e5",
-    "reppo_gymnasium.py --total-timesteps 3e5 --num-seeds 4",
-    "visitation_minigrid_jax.py --total-timesteps 1e4",
+    "reppo_gymnasium.py --total-timesteps 1e5",
+    "reppo_gymnasium.py --total-timesteps 1e5 --num-seeds 4",
+    "visitation_minigrid_jax.py --total-timesteps 4e3",
     "bandits.py",
     "landscapes.py",
 ]
-# Compiling takes most of the time here, so Craftax's RND, the baseline on Atari and the studies are left to be named.
+# Compiling takes most of the time here. To stay within 8 minutes, RND, PPO on Atari and the studies are left out.
 ON_A_GPU = [
     "reppo_atari_envpool.py --total-timesteps 2e5 --eval-max-steps 1000",
     "reppo_minatar_jax.py --total-timesteps 5e6",
     "reppo_minatar_jax.py --total-timesteps 3e6 --num-seeds 20",
     "pqn_minatar_jax.py --total-timesteps 1e6 --num-seeds 10",
-    "rnd_minatar_jax.py --total-timesteps 1e6 --num-seeds 10",
     "reppo_craftax_jax.py --total-timesteps 7e5 --eval-max-steps 100",
     "reppo_craftax_jax.py --total-timesteps 7e5 --eval-max-steps 100 --num-seeds 5",
     "visitation_minigrid_jax.py --total-timesteps 2e3 --num-seeds 15",

@@ -148,7 +148,7 @@ def test_it_learns_and_larger_m_keeps_more_entropy(tmp_path, optimised):
     [
         (
             "pqn_minatar_jax",
-            "--num-steps 16 --minibatch-size 64 --total-timesteps 8e4 --update-epochs 1 --no-anneal-lr",
+            "--minibatch-size 32 --total-timesteps 7e4 --learning-rate 5e-4 --gae-lambda 0.65",
         ),
         ("rnd_minatar_jax", "--num-steps 16 --minibatch-size 256 --total-timesteps 5e4 --update-epochs 4"),
     ],

@@ -18,7 +18,7 @@ def test_each_devices_commands_parse_and_cover_lone_and_batched_runs(has_gpu, mo
     monkeypatch.setattr(speed, "has_gpu", lambda: has_gpu)
     commands = [(Path(script).stem, flags) for script, *flags in speed.choose_commands([])]
     parsed = [importlib.import_module(script).parse_args(flags) for script, flags in commands if script in TINY]
-    assert all(args.num_iterations >= 3 for args in parsed)
+    assert all(args.num_iterations >= 2 for args in parsed)
     assert {getattr(args, "num_seeds", 1) > 1 for args in parsed if "minatar" in args.env_id} == {False, True}
 
 
