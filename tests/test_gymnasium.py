@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
-from helpers import ROOT, SMALL, contents, folders, load, read, refusal, rows, train, weights
+from helpers import ROOT, SMALL, contents, edited, folders, load, read, refusal, rows, train, weights
 
 import reppo_gymnasium as script
 
@@ -356,6 +356,15 @@ def test_a_run_of_format_1_on_ones_own_environment_is_kept_until_that_is_edited(
     for age, is_same_run in (-60, True), (60, False):
         os.utime(module, (time.time() + age,) * 2)
         assert (script.make_run(args, seed=1, m=1.2).folder == stored) == is_same_run
+
+
+def test_the_forking_guides_change_applies_and_logs_its_metric(tmp_path):
+    changes = []
+    for diff in re.findall(r"```diff\n(.*?)```", (ROOT / "docs/forking.md").read_text(), re.S):
+        lines = diff.splitlines(keepends=True)
+        changes.append(["".join(line[1:] for line in lines if line[0] != other) for other in "+-"])
+    (folder,) = train(GYM, tmp_path / "runs", "--m 4 --final-m 1", edited(GYM, tmp_path, *changes, name="falling_m"))
+    assert [row["charts/m"] for row in rows(folder)] == pytest.approx(4 - np.arange(1, 13) / 4)
 
 
 def test_the_snippet_that_adds_remax_to_another_ppo():
