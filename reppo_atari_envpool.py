@@ -170,9 +170,8 @@ def expected_improvement(returns: Tensor, q: Tensor, probs: Tensor, m: float) ->
     The formula extends from whole numbers to any m > 0. Below 1 its "probabilities" are no longer between 0 and 1.
     """
     q, order = q.sort(-1)  # (B, K), worst action first
-    mass = probs.gather(-1, order).cumsum(
-        -1
-    )  # P(one draw ≤ q_i). As 1 − a sum from the best, it would be lost to rounding
+    probs = probs.gather(-1, order)
+    mass = probs.cumsum(-1)  # P(one draw ≤ q_i). As 1 − a sum from the best, it would be lost to rounding
     best_below = mass[:, :-1].clamp(1e-8, 1) ** (m - 1)  # P(best of m − 1 draws ≤ q_i). The floor is for m < 1
     zero = torch.zeros_like(q[:, :1])
     weight = best_below.diff(prepend=zero, append=zero + 1)  # P(best of m − 1 draws = q_i)
@@ -765,7 +764,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "reppo_atari_envpool"
-RELEASED_CODE = "bb778967"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "44547800"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("torch", "envpool", "numpy")
 ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "greedy"}  # as stored runs that lack them behaved
 VIDEO_FPS = 15

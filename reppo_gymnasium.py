@@ -194,9 +194,8 @@ def expected_improvement(returns: Tensor, q: Tensor, probs: Tensor, m: float) ->
     The formula extends from whole numbers to any m > 0. Below 1 its "probabilities" are no longer between 0 and 1.
     """
     q, order = q.sort(-1)  # (B, K), worst action first
-    mass = probs.gather(-1, order).cumsum(
-        -1
-    )  # P(one draw ≤ q_i). As 1 − a sum from the best, it would be lost to rounding
+    probs = probs.gather(-1, order)
+    mass = probs.cumsum(-1)  # P(one draw ≤ q_i). As 1 − a sum from the best, it would be lost to rounding
     best_below = mass[:, :-1].clamp(1e-8, 1) ** (m - 1)  # P(best of m − 1 draws ≤ q_i). The floor is for m < 1
     zero = torch.zeros_like(q[:, :1])
     weight = best_below.diff(prepend=zero, append=zero + 1)  # P(best of m − 1 draws = q_i)
@@ -339,21 +338,23 @@ class Agent(nn.Module):
 
     def __init__(self, inputs: int, num_actions: int, algo: str = "reppo", critic_gain: float = 1.0) -> None:
         super().__init__()
+        self.num_actions = num_actions
         self.normalize = ObservationScale(inputs)
         self.reward_scale = RewardScale(1)
         self.actor = mlp(inputs, num_actions, gain=0.01)
         self.critic = mlp(inputs, 1 if algo == "ppo_v" else num_actions, gain=critic_gain)
 
     def forward(self, obs: Tensor, illegal: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return self.heads(self.normalize(obs), illegal)
+        normalized_obs = self.normalize(obs)
+        return self.logits(normalized_obs, illegal), self.q(normalized_obs)
 
     def logits(self, normalized_obs: Tensor, illegal: Tensor | None) -> Tensor:
         logits = self.actor(normalized_obs)
         return logits if illegal is None else logits.masked_fill(illegal, -1e9)  # not −inf, as 0 × −inf is NaN
 
-    def heads(self, normalized_obs: Tensor, illegal: Tensor | None) -> tuple[Tensor, Tensor]:
-        logits = self.logits(normalized_obs, illegal)
-        return logits, self.critic(normalized_obs).expand_as(logits)  # V is a Q that is the same for every action
+    def q(self, normalized_obs: Tensor) -> Tensor:
+        q = self.critic(normalized_obs)
+        return q.expand(*q.shape[:-1], self.num_actions)  # V is a Q that is the same for every action
 
 
 def mlp(inputs: int, outputs: int, gain: float) -> nn.Module:
@@ -615,18 +616,18 @@ def rollout(agent: Agent, games: Games, args: Args) -> tuple[Rollout, list[Episo
     history["illegal"].append(games.illegal)
     played = {name: torch.from_numpy(np.array(values)) for name, values in history.items()}
 
-    logits, _ = agent(played["obs"], played["illegal"])  # the policy that acted, before its statistics change
+    logits = agent.logits(agent.normalize(played["obs"]), played["illegal"])  # as it acted, with the old statistics
     if args.normalize_obs:
         agent.normalize.update(played["obs"][1:].flatten(0, 1), is_pixel)
     if args.normalize_reward and played["valid"].any():
         agent.reward_scale.add(played["discounted_score"][played["valid"]].unsqueeze(1))
-    _, q = agent(played["obs"])
+    normalized_obs = agent.normalize(played["obs"])
     steps = Rollout(
-        obs=agent.normalize(played["obs"][:-1]),
+        obs=normalized_obs[:-1],
         illegal=played["illegal"][:-1],
         action=played["action"],
         log_probs=logits.log_softmax(-1),
-        q=q,
+        q=agent.q(normalized_obs),
         reward=agent.reward_scale(played["reward"]),
         terminated=played["terminated"],
         done=played["done"],
@@ -650,7 +651,8 @@ def update(agent: Agent, optimizer: torch.optim.Adam, samples: Samples, iteratio
         order = torch.randperm(args.batch_size)
         shuffled = [field[order].split(args.minibatch_size) for field in samples]
         for minibatch in map(Samples._make, zip(*shuffled, strict=True)):
-            logits, q = agent.heads(minibatch.obs, minibatch.illegal)
+            logits = agent.logits(minibatch.obs, minibatch.illegal)
+            q = agent.q(minibatch.obs)
             loss, metrics = ppo_loss(logits, q, minibatch, args)
             optimizer.zero_grad()
             loss.backward()
@@ -756,7 +758,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "reppo_gymnasium"
-RELEASED_CODE = "a6bea0a2"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "909bf5fc"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("torch", "gymnasium", "numpy")
 ADDED_FLAGS = {  # as stored runs that lack them behaved
     "env_kwargs": "{}",
