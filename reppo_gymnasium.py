@@ -402,6 +402,7 @@ class RunningStatistics(nn.Module):
 
 
 TINY = 1e-30  # stands in for a spread of 0, and is too small to depend on anyone's units
+LARGEST_CODE = 32  # a picture with no larger value is a grid of numbered objects, as in MiniGrid
 
 
 class ObservationScale(RunningStatistics):
@@ -417,9 +418,11 @@ class ObservationScale(RunningStatistics):
 
     def update(self, obs: Tensor, is_pixel: Tensor) -> None:
         self.add(obs)
-        # Pixels keep their own unit, or noise in dull ones would stand out. Small numbers are codes, as in MiniGrid.
-        pixel_unit = 255.0 if (self.largest[is_pixel] > 32).any() else 1.0
-        self.offset[:] = self.mean
+        # A picture is only brought to between 0 and 1. If it is centred too, the network learns its noise.
+        brightest = (self.largest * is_pixel).max()
+        pixel_unit = 255.0 if brightest > LARGEST_CODE else 1.0
+        holds_codes = 1 < brightest <= LARGEST_CODE
+        self.offset[:] = self.mean if holds_codes else self.mean * ~is_pixel
         self.spread[:] = self.std.maximum(torch.where(is_pixel, pixel_unit, TINY))
 
 
@@ -758,7 +761,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "reppo_gymnasium"
-RELEASED_CODE = "909bf5fc"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "a15aaf40"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("torch", "gymnasium", "numpy")
 ADDED_FLAGS = {  # as stored runs that lack them behaved
     "env_kwargs": "{}",

@@ -227,7 +227,7 @@ for task in Aliased, MaskByMethod, *Cue.__subclasses__():
     ("task", "flags"),
     [
         ("Pascals", ""),
-        ("NoisyPicture", "--total-timesteps 3e4"),
+        ("NoisyPicture", "--total-timesteps 2e4 --eval-episodes 50"),
         ("CueInThePicture", ""),
         ("ShiftedActions", "--algo ppo_q"),
         ("AnyInfo", "--algo ppo_v"),
@@ -254,6 +254,15 @@ def test_with_a_mask_the_advantage_is_that_of_the_legal_actions_alone(m):
         assert masked[i].item() == pytest.approx(reduced.item(), abs=2e-5)
     without_mask = script.remax_advantage(returns, q, probs, action, m)
     assert (~illegal).sum(1).min() == 1 and (masked - without_mask).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize(("brightest", "unit", "is_centred"), [(255, 255, False), (1, 1, False), (2, 1, True)])
+def test_a_picture_keeps_its_zero_and_a_grid_of_codes_is_centred(brightest, unit, is_centred):
+    pixel, number = torch.tensor([0.0, brightest]), torch.tensor([300.0, 304.0])
+    obs = torch.stack([pixel, number], 1)
+    scale = script.ObservationScale(2)
+    scale.update(obs, is_pixel=torch.tensor([True, False]))
+    assert scale(obs).T.tolist() == [((pixel - is_centred * pixel.mean()) / unit).tolist(), [-1, 1]]
 
 
 def test_minigrid_as_it_comes(tmp_path):
