@@ -665,7 +665,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "rnd_minatar_jax"
-RELEASED_CODE = "cde85b4f"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "f8c615cb"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("jax", "flax", "optax", "pgx")
 ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "greedy"}  # as stored runs that lack them behaved
 VIDEO_FPS = 15
@@ -1297,7 +1297,10 @@ class Programs:
         if args.num_iterations:
             lowered["update"] = jax.jit(jax.vmap(partial(update, args=args)), donate_argnums=0).lower(state)
         lowered["evaluate"] = jax.jit(jax.vmap(partial(evaluate, args=args))).lower(state)
-        self.compiled = {name: program.compile() for name, program in lowered.items()}
+        options: dict = {}
+        if jax.default_backend() == "cpu" and not jax.config.read("jax_disable_most_optimizations"):
+            options["xla_backend_optimization_level"] = 1  # compiles in two thirds of the time, and runs as fast
+        self.compiled = {name: program.compile(options) for name, program in lowered.items()}
         self.seconds = time.perf_counter() - started
 
     def bytes_needed(self) -> int:
