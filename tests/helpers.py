@@ -123,8 +123,10 @@ def interrupted_at(module, steps):
 
 
 FREEZE = """
-import os, signal, sys
+import gc, os, signal, sys
+gc.disable()
 import {script} as script
+script.evaluate = lambda *_, **__: None  # it is killed long before, so it need not compile this
 log = script.Run.log
 def freezing_log(run, iteration, metrics):
     log(run, iteration, metrics)

@@ -98,5 +98,7 @@ def test_step_counts_past_int32(script):
 
 def test_v_critic_is_the_same_for_every_action(state):
     obs = reppo.observe(state.games, ARGS)
-    (_, value), _ = reppo.make_network(replace(ARGS, algo="ppo_v")).init_with_output(KEY, obs)
-    assert value.shape == (4, 17) and (value == value[:, :1]).all()
+    network, rng = reppo.make_network(replace(ARGS, algo="ppo_v")), np.random.default_rng(0)
+    params = jax.tree.map(lambda x: rng.standard_normal(x.shape, np.float32), jax.eval_shape(network.init, KEY, obs))
+    _, value = jax.jit(network.apply)(params, obs)
+    assert value.shape == (4, 17) and (value == value[:, :1]).all() and value.std() > 0

@@ -8,7 +8,7 @@ import tarfile
 
 import numpy as np
 import pytest
-from helpers import ROOT, TINY
+from helpers import AS_FORMAT_1, ROOT, load, train
 from report_helpers import (
     GYM,
     PPO,
@@ -280,19 +280,14 @@ def test_no_finished_run(tmp_path):
 
 
 def test_real_runs_of_both_formats(tmp_path):
-    def run_script(flags):
-        command = [sys.executable, ROOT / "reppo_gymnasium.py", "--same-code-as", "released", *flags.split()]
-        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
-
     with tarfile.open(ROOT / "tests/data/format_1.tar.xz") as archive:
         for member in archive:
             if member.name.endswith((".json", ".jsonl")):
                 (tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
                 (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
-    as_in_format_1 = "--no-normalize-obs --no-normalize-reward --no-mask-actions"
-    run_script(f"{TINY['reppo_gymnasium']} {as_in_format_1} --seed 2 --eval-every 256")
-    (new,) = (tmp_path / "runs").iterdir()
-    run_script(f"--load runs/{new.name} --total-timesteps 0 --eval-policy sampled")
+    gym = "reppo_gymnasium"
+    (new,) = train(gym, tmp_path / "runs", f"{AS_FORMAT_1[gym]} --seed 2 --eval-every 256")
+    load(gym, new, tmp_path / "runs", "--total-timesteps 0 --eval-policy sampled")
 
     command = [sys.executable, "-X", "importtime", ROOT / "benchmark/report.py", ".", "--figures", "CartPole*_returns"]
     imports = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stderr.split()

@@ -84,6 +84,7 @@ def test_evaluation_of_the_shortest_path(monkeypatch):
 
 @pytest.mark.parametrize(("algo", "room"), [("marginal", "FourRooms"), ("sac", "SimpleCrossingS9N1")])
 def test_other_algorithms_train_and_draw_their_visits(algo, room, tmp_path):
-    (folder,) = train("visitation_minigrid_jax", tmp_path, f"--algo {algo} --env-id MiniGrid-{room}-v0 --reward-coef 0")
+    flags = f"--algo {algo} --env-id MiniGrid-{room}-v0 --reward-coef 0 --total-timesteps 128"
+    (folder,) = train("visitation_minigrid_jax", tmp_path, flags)
     assert read(folder, "result")["algo"] == algo and (folder / "visits.png").read_bytes().startswith(b"\x89PNG")
     assert ("losses/visitation_loss" in rows(folder)[-1]) == (algo != "sac")
