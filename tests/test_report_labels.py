@@ -110,3 +110,11 @@ def test_a_users_text_stays_text(tmp_path):
     assert r"| =a\|\$\\b\$ \<i\>\*é\* m=1.2 |" in page
     (row,) = read_csv(tmp_path / "report/scores.csv")
     assert list(row.values())[:4] == ["'=a|$\\b$ <i>*é* m=1.2", "'@my:Env-v0", "1", "-3.0"]
+
+
+def test_a_setting_that_all_share_is_said_once_though_a_nickname_holds_it(tmp_path):
+    table_4 = {"num_steps": 32, "minibatch_size": 128, "update_epochs": 2, "learning_rate": 5e-4, "gae_lambda": 0.65}
+    write_run(tmp_path, num_envs=128)
+    write_run(tmp_path, like="pqn_minatar_jax", num_envs=128, **table_4)
+    page = make_report(tmp_path)
+    assert labels(page) == ["RePPO m=1.2", "PQN Table-4"] and "All methods have num_envs=128." in page

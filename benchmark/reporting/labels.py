@@ -120,8 +120,9 @@ def make_labels(trainings: list[Training]) -> Labels:
     for training in trainings:
         add(training)
 
-    shared = common_words([changed_words(training) for training in everyone.values()])
-    shared = [word for word in shared if "=" in word and word.partition("=")[0] not in ALWAYS_SHOWN]
+    spelled_out = {word for training in everyone.values() for word in changed_words(training)}  # and in no nickname
+    shared = common_words([spell_all(changed_flags(training)) for training in everyone.values()])
+    shared = [word for word in shared if word in spelled_out and word.partition("=")[0] not in ALWAYS_SHOWN]
     namesakes = defaultdict(list)
     for training in everyone.values():
         namesakes[name_of(training)].append(spare_words(training))
