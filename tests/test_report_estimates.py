@@ -69,11 +69,14 @@ def test_one_seed_gives_no_interval():
     assert all(np.isfinite(result.value) and np.isnan([result.low, result.high]).all() for result in results)
 
 
-def test_a_curve_is_the_mean_and_standard_error_of_the_seeds_that_reach_each_step():
-    band = estimates.mean_curve(
-        [Curve.from_points({0: 0, 20: 4}), Curve.from_points({0: 1, 10: 6, 20: 5}), Curve.from_points({10: 1, 30: 9})]
-    )
-    at_each_step = [[0, 1], [2, 6, 1], [4, 5, 5], [9]]
-    assert list(band.x) == [0, 10, 20, 30]
+def test_a_curve_is_the_mean_and_standard_error_over_the_steps_that_every_seed_covers():
+    seeds = [{0: 0, 20: 4}, {0: 1, 10: 6, 20: 5}, {10: 1, 30: 9}]  # alone at step 30, the last would lift the mean
+    band = estimates.mean_curve([Curve.from_points(points) for points in seeds])
+    at_each_step = [[2, 6, 1], [4, 5, 5]]
+    assert list(band.x) == [10, 20]
     assert band.value == pytest.approx([np.mean(values) for values in at_each_step])
-    assert band.high - band.value == pytest.approx([*map(stats.sem, at_each_step[:3]), np.nan], nan_ok=True)
+    assert band.high - band.value == pytest.approx([*map(stats.sem, at_each_step)])
+
+    alone = estimates.mean_curve([Curve.from_points(seeds[0])])
+    assert list(alone.value) == [0, 4] and np.isnan(alone.low).all()
+    assert len(estimates.mean_curve([Curve.from_points({0: 0, 1: 1}), Curve.from_points({2: 0, 3: 1})]).x) == 0

@@ -116,11 +116,16 @@ def profile(scores: list[np.ndarray], thresholds: np.ndarray, resamples: int) ->
 
 
 def mean_curve(curves: list[Curve]) -> Band:
-    """The mean ± its standard error. A seed counts only between its first point and its last."""
+    """The mean ± its standard error, over the steps that every seed covers.
+
+    Elsewhere it would be a mean of the lucky ones, as a seed logs no return until one of its episodes ends.
+    """
     steps = np.unique(np.concatenate([curve.steps for curve in curves]))
+    first = max(curve.steps[0] for curve in curves)
+    last = min(curve.steps[-1] for curve in curves)
+    steps = steps[(first <= steps) & (steps <= last)]
     steps = steps[evenly_spaced(len(steps), MAX_CURVE_STEPS)]
-    interpolated = [np.interp(steps, curve.steps, curve.values, left=np.nan, right=np.nan) for curve in curves]
-    values = np.ma.masked_invalid(interpolated)  # (N, steps)
-    mean = values.mean(0).filled(np.nan)
-    error = (values.std(0, ddof=1) / np.sqrt(values.count(0))).filled(np.nan)
+    values = np.array([np.interp(steps, curve.steps, curve.values) for curve in curves])  # (N, steps)
+    mean = values.mean(0)
+    error = values.std(0, ddof=1) / np.sqrt(len(curves)) if len(curves) > 1 else np.nan
     return Band(x=steps, value=mean, low=mean - error, high=mean + error)
