@@ -91,7 +91,7 @@ def wrap(text: str, inches: float) -> str:
     characters = len(text)
     while characters > 1 and (width := text_width(wrapped)) > inches:
         characters = max(1, min(characters - 1, int(characters * inches / width)))
-        wrapped = textwrap.fill(text, characters, break_on_hyphens=False)
+        wrapped = textwrap.fill(text, characters, break_on_hyphens=" " not in text)
     return wrapped
 
 
