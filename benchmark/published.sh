@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# The runs for benchmark/results, few enough for a CPU: 4 MinAtar games × 5 methods × 3 seeds, 2 runs of Alien, and the
+# DoorKey comparison of docs/your-task.md. For the options, see --help.
+export JOBS_PER_GPU=${JOBS_PER_GPU:-3}
+
+list() {
+  tuned="--seed 101 --learning-rate 2e-3 --anneal-lr --no-clip-vloss --gamma 0.997" # as in minatar_tuned.sh
+  for game in breakout asterix freeway space_invaders; do
+    on="--env-id minatar-$game --num-seeds 3"
+    echo "reppo_minatar_jax.py $on --m 1.2"
+    echo "reppo_minatar_jax.py $on --algo ppo_v --gae-lambda 0.95 --ent-coef 0.01"
+    echo "pqn_minatar_jax.py $on"
+    echo "reppo_minatar_jax.py $on $tuned --m 1.2"
+    echo "reppo_minatar_jax.py $on $tuned --algo ppo_q --ent-coef 0.05 --gae-lambda 0.9"
+  done
+
+  on="--env-id Alien-v5 --total-timesteps 2e6"
+  echo "reppo_atari_envpool.py $on --m 0.9"
+  echo "ppo_q_atari_envpool.py $on --algo ppo_v --ent-coef 0.01"
+
+  on="--env-id minigrid:MiniGrid-DoorKey-8x8-v0 --num-seeds 8 --total-timesteps 5e5"
+  echo "reppo_gymnasium.py $on --m 1.2 1.6"
+  for entropy in 0.01 0.05; do
+    echo "reppo_gymnasium.py $on --algo ppo_v --ent-coef $entropy"
+  done
+}
+
+exec "$(dirname "$0")/launch.sh" "$@" < <(list)
