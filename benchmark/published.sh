@@ -19,8 +19,8 @@ list() {
   echo "ppo_q_atari_envpool.py $on --algo ppo_v --ent-coef 0.01"
 
   on="--env-id minigrid:MiniGrid-DoorKey-8x8-v0 --num-seeds 8 --total-timesteps 5e5"
-  echo "reppo_gymnasium.py $on --m 1.2 1.6"
-  for entropy in 0.01 0.05; do
+  echo "reppo_gymnasium.py $on --m 1 1.2 1.6 2"
+  for entropy in 0.01 0.05 0.1; do
     echo "reppo_gymnasium.py $on --algo ppo_v --ent-coef $entropy"
   done
 }
