@@ -577,6 +577,7 @@ class Games:
 
     def observe(self, obs: np.ndarray, info: dict) -> None:
         self.obs = np.array(obs, np.float32)
+        self.has_mask = "illegal" in info
         self.illegal = info.get("illegal", self.none_illegal)
 
 
@@ -597,7 +598,8 @@ def rollout(agent: Agent, games: Games, args: Args) -> tuple[Rollout, list[Episo
         history["obs"].append(games.obs)
         history["illegal"].append(games.illegal)
         history["valid"].append(~games.done)
-        logits = agent.logits(agent.normalize(torch.from_numpy(games.obs)), torch.from_numpy(games.illegal))
+        illegal = torch.from_numpy(games.illegal) if games.has_mask else None
+        logits = agent.logits(agent.normalize(torch.from_numpy(games.obs)), illegal)
         action = (logits.numpy() + noise).argmax(-1)  # a sample of the softmax
         obs, reward, terminated, truncated, info = games.envs.step(action)
         games.observe(obs, info)
@@ -649,12 +651,13 @@ def update(agent: Agent, optimizer: torch.optim.Adam, samples: Samples, iteratio
     """Shuffled passes of minibatch steps. Whatever is in the metrics is logged."""
     optimizer.param_groups[0]["lr"] = learning_rate(iteration, args)
     parameters = list(agent.parameters())
+    has_mask = bool(samples.illegal.any())
     history = defaultdict(list)
     for _ in range(args.update_epochs):
         order = torch.randperm(args.batch_size)
         shuffled = [field[order].split(args.minibatch_size) for field in samples]
         for minibatch in map(Samples._make, zip(*shuffled, strict=True)):
-            logits = agent.logits(minibatch.obs, minibatch.illegal)
+            logits = agent.logits(minibatch.obs, minibatch.illegal if has_mask else None)
             q = agent.q(minibatch.obs)
             loss, metrics = ppo_loss(logits, q, minibatch, args)
             optimizer.zero_grad()
@@ -761,7 +764,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "reppo_gymnasium"
-RELEASED_CODE = "a15aaf40"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "0e3129d2"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("torch", "gymnasium", "numpy")
 ADDED_FLAGS = {  # as stored runs that lack them behaved
     "env_kwargs": "{}",
