@@ -13,6 +13,8 @@ list() {
     echo "reppo_minatar_jax.py $on $tuned --m 1.2"
     echo "reppo_minatar_jax.py $on $tuned --algo ppo_q --ent-coef 0.05 --gae-lambda 0.9"
   done
+  # Three seeds cannot pin down Breakout's score, which varies widely, so RePPO gets the paper's ten there.
+  echo "reppo_minatar_jax.py --env-id minatar-breakout --seed 4 --num-seeds 7 --eval-every 1e6 --m 1.2"
 
   on="--env-id Alien-v5 --total-timesteps 2e6"
   echo "reppo_atari_envpool.py $on --m 0.9"
