@@ -403,8 +403,22 @@ class Games(NamedTuple):
 def make_env(env_id: Game) -> "pgx.Env":
     with jax.ensure_compile_time_eval():  # importing pgx starts JAX, so it waits until JAX has been set up
         import pgx
+        from pgx.minatar import space_invaders
 
+        space_invaders._nearest_alien = shooting_alien  # the same game, but faster
         return pgx.make(env_id)
+
+
+def shooting_alien(cannon_column: Array, aliens: Array) -> tuple[Array, Array]:
+    """The row and column of the space invader that fires: the lowest one in the column nearest to the cannon.
+
+    pgx searches for it in two loops, and at each turn of such a loop a GPU waits for the host.
+    """
+    places = jnp.arange(len(aliens))
+    distance = jnp.where(aliens.any(0), abs(places - cannon_column), jnp.inf)
+    column = distance.argmin()  # the left one wins a tie
+    row = (places * aliens[:, column]).max()
+    return row, column
 
 
 def new_games(key: Array, count: int, args: Args) -> Games:
@@ -605,11 +619,13 @@ def evaluate(state: State, args: Args) -> Evaluation:
         steps = games.length[0]  # here every game's length counts on, ended or not
         return ~games.env.terminated.all() & (steps < float(args.eval_max_steps))  # the limit may not fit an int32
 
-    def step(games: Games) -> Games:
+    def step(_: Array, games: Games) -> Games:
         step_key = jax.random.fold_in(play_key, games.length[0].astype(int))
         return eval_step(state.params, games, step_key, args)
 
-    games = jax.lax.while_loop(is_playing, step, new_games(start_key, args.eval_episodes, args))
+    steps_between_checks = math.gcd(100, args.eval_max_steps)  # a GPU waits for the host at each check
+    play = partial(jax.lax.fori_loop, 0, steps_between_checks, step)
+    games = jax.lax.while_loop(is_playing, play, new_games(start_key, args.eval_episodes, args))
     return Evaluation(
         returns=games.score,
         capped=(~games.env.terminated).sum(),
@@ -665,7 +681,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "rnd_minatar_jax"
-RELEASED_CODE = "f8c615cb"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "5e4c8c07"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("jax", "flax", "optax", "pgx")
 ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "greedy"}  # as stored runs that lack them behaved
 VIDEO_FPS = 15

@@ -1,7 +1,9 @@
 """The JAX learner, and the MinAtar scripts on real pgx."""
 
+import runpy
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import flax.linen as nn
@@ -198,13 +200,36 @@ def test_evaluation_ends_for_a_policy_that_never_dies(monkeypatch):
     assert len(scores) == capped == 3
 
 
+@pytest.mark.parametrize("limit", [7, 130, 300])
+def test_evaluation_stops_at_exactly_its_limit(limit, monkeypatch):
+    def count_steps(params, games, key, args):
+        return games._replace(score=games.score + 1, length=games.length + 1)
+
+    monkeypatch.setattr(reppo, "eval_step", count_steps)
+    evaluation = reppo.evaluate(SimpleNamespace(params=None, key=KEY), replace(ARGS, eval_max_steps=limit))
+    assert evaluation.returns.tolist() == [limit] * 3
+
+
+def test_the_alien_that_shoots_is_the_one_that_pgx_picks():
+    reppo.make_env("minatar-space_invaders")
+    pgx_search = runpy.run_path(find_spec("pgx.minatar.space_invaders").origin)["_nearest_alien"]
+    rng = np.random.default_rng(0)
+    aliens = rng.random((3000, 10, 10)) < rng.uniform(0, 0.2, (3000, 1, 1))
+    aliens = aliens[aliens.any((1, 2))]  # the game refills an empty sky at once
+    cannon = rng.integers(10, size=len(aliens))
+    ours, theirs = (jax.jit(jax.vmap(search))(cannon, aliens) for search in (reppo.shooting_alien, pgx_search))
+    np.testing.assert_array_equal(ours, theirs)
+
+
 @pytest.mark.parametrize("script", [reppo, pqn, rnd])
 @pytest.mark.parametrize("game", ["asterix", "freeway", "seaquest", "space_invaders"])
 def test_the_other_games_trace(script, game):
     args = script.Args(env_id=f"minatar-{game}")
     state = jax.eval_shape(lambda: script.init(*[1] * (2 if script is reppo else 1), None, args))
-    after, metrics = jax.eval_shape(lambda state: script.update(state, args), state)
+    program, (after, metrics) = jax.make_jaxpr(lambda state: script.update(state, args), return_shape=True)(state)
     assert jax.tree.map(np.shape, after) == jax.tree.map(np.shape, state) and "losses/value_loss" in metrics
+    if game == "space_invaders":
+        assert "while[" not in str(program)  # a loop of unknown length would make a GPU wait for the host
 
 
 def test_logged_steps_past_int32(tmp_path, monkeypatch):
