@@ -345,7 +345,8 @@ def test_runs_side_by_side_give_the_numbers_that_each_gives_alone(tmp_path):
 
 def test_the_guides_environment_learns_and_an_edit_to_it_is_a_new_run(tmp_path):
     (environment,) = re.findall(r"```python\n(import gymnasium.*?)```", (ROOT / "docs/your-task.md").read_text(), re.S)
-    module, flags = tmp_path / "my_module.py", "--env-id my_module:MyEnv-v0 --total-timesteps 1e4"
+    module = tmp_path / "guides_module.py"  # a reader of the guide may have saved a my_module.py in the clone
+    flags = "--env-id guides_module:MyEnv-v0 --total-timesteps 1e4"
     module.write_text(environment)
     (first,) = run_command(tmp_path, flags)
     files = contents(first)
