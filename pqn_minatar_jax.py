@@ -508,7 +508,8 @@ def evaluate(state: State, args: Args) -> Evaluation:
         step_key = jax.random.fold_in(play_key, games.length[0].astype(int))
         return eval_step(state.params, games, step_key, args)
 
-    steps_between_checks = math.gcd(100, args.eval_max_steps)  # a GPU waits for the host at each check
+    # A GPU waits for the host at each check, so they are rare. Their spacing divides the limit, which stays exact.
+    steps_between_checks = math.gcd(100, args.eval_max_steps)
     play = partial(jax.lax.fori_loop, 0, steps_between_checks, step)
     games = jax.lax.while_loop(is_playing, play, new_games(start_key, args.eval_episodes, args))
     return Evaluation(
