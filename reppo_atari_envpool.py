@@ -417,7 +417,7 @@ class Pool:
         self.game_over = np.zeros(len(frame), bool)
         self.score = np.zeros(len(frame))
         self.length = np.zeros(len(frame))
-        self.predict = cuda_graph(lambda: predict(agent, self.obs))
+        self.act = cuda_graph(lambda: act(agent, self.obs))
 
     def receive(self, steps: Rollout, t: int) -> list[Episode]:
         """Wait for the emulator's step t, and store it. Returns the whole games that it ended, with raw scores."""
@@ -455,10 +455,12 @@ def make_pools(agent: Agent, iterations_done: int, args: Args) -> list[Pool]:
 
 
 @torch.no_grad()
-def predict(agent: Agent, obs: Tensor) -> tuple[Tensor, Tensor]:
-    """The log-probabilities and the Q-values of all actions."""
+def act(agent: Agent, obs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Sampled actions, log-probabilities and Q-values."""
     logits, q = agent(obs)
-    return logits.log_softmax(-1), q
+    gumbel_noise = -torch.empty_like(logits).exponential_().log()
+    action = (logits + gumbel_noise).argmax(-1)  # a sample of the softmax, for which a GPU need not wait on the host
+    return action, logits.log_softmax(-1), q
 
 
 def empty_rollout(args: Args) -> Rollout:
@@ -477,33 +479,21 @@ def empty_rollout(args: Args) -> Rollout:
     )
 
 
-def play(pool: Pool, steps: Rollout, gumbel_noise: Tensor, args: Args) -> list[Episode]:
-    """Fill one pool's columns of `steps`. Returns the games that ended."""
-    games = []
-    columns = pool.columns
-    for t in progress(range(args.num_steps), "playing"):
-        log_probs, q = pool.predict()
-        action = (log_probs + gumbel_noise[t, columns]).argmax(-1)  # a sample of the policy
-        pool.envs.send(action.cpu().numpy())
-        steps.obs[t, columns] = pool.obs
-        steps.action[t, columns] = action
-        steps.log_probs[t, columns] = log_probs
-        steps.q[t, columns] = q
-        games += pool.receive(steps, t)
-    steps.log_probs[-1, columns], steps.q[-1, columns] = pool.predict()
-    return games
-
-
 def rollout(pools: list[Pool], steps: Rollout, args: Args) -> list[Episode]:
-    """Overwrite `steps` with the next T steps. Returns the games that ended.
-
-    Each pool plays in a thread of its own. While one waits for the network, or for a game to restart, which takes as
-    long as a dozen steps, the others keep the cores busy.
-    """
-    gumbel_noise = -torch.empty_like(steps.log_probs).exponential_().log()  # drawn here, so no thread's pace matters
-    tasks = [joblib.delayed(play)(pool, steps, gumbel_noise, args) for pool in pools]
-    games_by_pool = joblib.Parallel(len(pools), "threading")(tasks)
-    return [game for games in games_by_pool for game in games]
+    """Overwrite `steps` with the next T steps. Returns the games that ended."""
+    games = []
+    for t in progress(range(args.num_steps + 1), "playing"):
+        for pool in pools:  # while the network acts for one pool, the other's emulators run
+            if t > 0:
+                games += pool.receive(steps, t - 1)
+            action, log_probs, q = pool.act()
+            steps.log_probs[t, pool.columns] = log_probs
+            steps.q[t, pool.columns] = q
+            if t < args.num_steps:
+                pool.envs.send(action.cpu().numpy())
+                steps.obs[t, pool.columns] = pool.obs
+                steps.action[t, pool.columns] = action
+    return games
 
 
 def learning_rate(iteration: int, args: Args) -> float:
@@ -673,7 +663,7 @@ def choose_hardware() -> Hardware:
             name=torch.cuda.get_device_name(),
             has_bfloat16=torch.cuda.is_bf16_supported(including_emulation=False),
             compile_loss=True,
-            num_pools=4,
+            num_pools=2,
         )
     try:
         torch.cuda.init()
@@ -774,7 +764,7 @@ def main(args: Args) -> None:
 # ---- Bookkeeping: a fork need not read past this line. ----
 
 RELEASED_NAME = "reppo_atari_envpool"
-RELEASED_CODE = "1b6d2f67"  # the fingerprint of this file in the release, by which it knows that it has been edited
+RELEASED_CODE = "44547800"  # the fingerprint of this file in the release, by which it knows that it has been edited
 LIBRARIES = ("torch", "envpool", "numpy")
 ADDED_FLAGS = {"exp_name": None, "load": None, "eval_policy": "greedy"}  # as stored runs that lack them behaved
 VIDEO_FPS = 15

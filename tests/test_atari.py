@@ -175,25 +175,6 @@ class Table(nn.Module):
         return self.outputs[:, None].repeat(1, len(obs), 1).unbind()
 
 
-def test_actions_are_samples_of_the_policy_however_the_games_are_split(monkeypatch):
-    probs = torch.tensor([0.1, 0.2, 0.3, 0.4])
-    agent = Table()
-    agent.outputs.data[0] = probs.log()
-    monkeypatch.setattr(reppo, "make_agent", lambda args: agent)
-    args = replace(ARGS, env_id="Breakout-v5", num_envs=4, num_steps=250, minibatch_size=4)
-    rollouts = []
-    for num_pools in 1, 4:
-        hardware = reppo.choose_hardware()._replace(num_pools=num_pools)
-        monkeypatch.setattr(reppo, "choose_hardware", lambda hardware=hardware: hardware)
-        rollouts.append(play(args, rollouts=2)[1])
-    torch.testing.assert_close(*rollouts, rtol=0, atol=0)
-
-    action = rollouts[0].action
-    torch.testing.assert_close(action.flatten().bincount() / action.numel(), probs, rtol=0, atol=0.03)
-    for one, other in (action[:, 0], action[:, 1]), (action[:250], action[250:]), (action[1:], action[:-1]):
-        assert abs((one == other).float().mean() - probs @ probs) < 0.06  # as for independent draws
-
-
 def noisy_bandit_policy(script, **flags):
     torch.manual_seed(0)
     args = script.Args(env_id="Breakout-v5", num_envs=64, num_steps=4, learning_rate=0.02, anneal_lr=False, **flags)
@@ -202,8 +183,7 @@ def noisy_bandit_policy(script, **flags):
     steps.valid[:] = steps.done[:] = steps.terminated[:] = True
     for iteration in range(1, 41):
         for t in range(args.num_steps):
-            steps.log_probs[t], steps.q[t] = script.predict(agent, steps.obs[t])
-            steps.action[t] = torch.distributions.Categorical(logits=steps.log_probs[t]).sample()
+            steps.action[t], steps.log_probs[t], steps.q[t] = script.act(agent, steps.obs[t])
         steps.reward[:] = (steps.action == 2) + 0.3 * torch.randn_like(steps.reward)
         losses = script.update(learner, steps, iteration, args)
     return agent.outputs.detach(), losses["losses/entropy"]

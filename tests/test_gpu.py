@@ -38,9 +38,9 @@ def test_trains_is_killed_and_resumes(script, tmp_path):
 @pytest.mark.parametrize("script", ["reppo_atari_envpool", "ppo_q_atari_envpool"])
 def test_captured_updates_equal_eager_ones(script, monkeypatch, capsys):
     module = importlib.import_module(script)
-    # Both ways must see the same data, so the noise alone picks the actions, whatever rounding does to the policy.
-    play = module.play
-    monkeypatch.setattr(module, "play", lambda pool, steps, noise, args: play(pool, steps, 1e6 * noise, args))
+    # Both ways must see the same data, whatever capturing does to the stream of random numbers.
+    act = module.act
+    monkeypatch.setattr(module, "act", lambda agent, obs: (obs[:, -1].sum((1, 2)) % 4, *act(agent, obs)[1:]))
     monkeypatch.setattr(torch, "randperm", lambda size, device: torch.arange(size, device=device))
     torch.manual_seed(0)
     start = module.make_agent(module.Args(env_id="Breakout-v5")).state_dict()
