@@ -1,20 +1,25 @@
 #!/usr/bin/env bash
-# The runs for benchmark/results, which are few enough for a CPU. For the options, see --help.
+# The runs in benchmark/results. For the options, see --help.
 export JOBS_PER_GPU=${JOBS_PER_GPU:-3}
 
 list() {
   # docs/results.md
-  tuned="--seed 101 --learning-rate 2e-3 --anneal-lr --no-clip-vloss --gamma 0.997" # as in minatar_tuned.sh
   for game in breakout asterix freeway space_invaders; do
-    on="--env-id minatar-$game --num-seeds 3 --eval-every 1e6"
-    echo "reppo_minatar_jax.py $on --m 1.2"
-    echo "reppo_minatar_jax.py $on --algo ppo_v --gae-lambda 0.95 --ent-coef 0.01"
-    echo "pqn_minatar_jax.py $on"
-    echo "reppo_minatar_jax.py $on $tuned --m 1.2"
-    echo "reppo_minatar_jax.py $on $tuned --algo ppo_q --ent-coef 0.05 --gae-lambda 0.9"
+    on="--env-id minatar-$game --eval-every 1e6"
+    echo "reppo_minatar_jax.py $on --num-seeds 10 --m 1.2 1.4"
+    echo "reppo_minatar_jax.py $on --num-seeds 3 --algo ppo_v --gae-lambda 0.95 --ent-coef 0.01"
+    echo "pqn_minatar_jax.py $on --num-seeds 3"
   done
-  # Three seeds cannot pin down Breakout's score, which varies widely, so RePPO gets the paper's ten there.
-  echo "reppo_minatar_jax.py --env-id minatar-breakout --seed 4 --num-seeds 7 --eval-every 1e6 --m 1.2"
+
+  tuned="--seed 101 --learning-rate 2e-3 --anneal-lr --no-clip-vloss --gamma 0.997" # as in minatar_tuned.sh
+  for method in "--m 1.2" "--algo ppo_q --ent-coef 0.05 --gae-lambda 0.9"; do
+    for game in breakout asterix; do
+      echo "reppo_minatar_jax.py --env-id minatar-$game --num-seeds 10 $tuned $method"
+    done
+    for game in freeway space_invaders; do
+      echo "reppo_minatar_jax.py --env-id minatar-$game --num-seeds 3 --eval-every 1e6 $tuned $method"
+    done
+  done
 
   on="--env-id Alien-v5 --total-timesteps 2e6"
   echo "reppo_atari_envpool.py $on --m 0.9"
