@@ -11,6 +11,10 @@ list() {
     echo "pqn_minatar_jax.py $on --num-seeds 3"
   done
 
+  for ablation in --no-use-baseline --no-replace-q; do
+    echo "reppo_minatar_jax.py --env-id minatar-breakout --num-seeds 3 $ablation"
+  done
+
   tuned="--seed 101 --learning-rate 2e-3 --anneal-lr --no-clip-vloss --gamma 0.997" # as in minatar_tuned.sh
   for method in "--m 1.2" "--algo ppo_q --ent-coef 0.05 --gae-lambda 0.9"; do
     for game in breakout asterix; do
