@@ -3,7 +3,7 @@
 export JOBS_PER_GPU=${JOBS_PER_GPU:-3}
 
 list() {
-  # docs/results.md
+  # docs/results.md. The MinAtar jobs with ten seeds trained on a GPU, and those with three on a CPU.
   for game in breakout asterix freeway space_invaders; do
     on="--env-id minatar-$game --eval-every 1e6"
     echo "reppo_minatar_jax.py $on --num-seeds 10 --m 1.2 1.4"
